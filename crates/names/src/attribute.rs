@@ -7,6 +7,9 @@ use crate::{BASE64, BadName};
 const PREFIX: &[u8] = b"user.cryptfs.";
 const NONCE_LEN: usize = 8;
 
+/// A name and its value.
+pub type Attribute = (Vec<u8>, Vec<u8>);
+
 pub fn sealed_attribute_name(key: &Key, name: &[u8]) -> Vec<u8> {
     [PREFIX, BASE64.encode(&key.names().hash(Domain::AttributeName, name)).as_bytes()].concat()
 }
@@ -19,11 +22,7 @@ pub fn seal_attribute(key: &Key, name: &[u8], value: &[u8]) -> Result<Vec<u8>, B
 }
 
 /// The plain name and value of a backing attribute. `None` if some other program put it there.
-pub fn open_attribute(
-    key: &Key,
-    backing_name: &[u8],
-    sealed: &[u8],
-) -> Option<Result<(Vec<u8>, Vec<u8>), Inauthentic>> {
+pub fn open_attribute(key: &Key, backing_name: &[u8], sealed: &[u8]) -> Option<Result<Attribute, Inauthentic>> {
     let open = || {
         let plain = key.names().open(Domain::AttributeValue, sealed).ok()?;
         let (len, rest) = plain.get(NONCE_LEN..)?.split_first()?;

@@ -7,7 +7,7 @@ mod name;
 mod scheme;
 mod target;
 
-pub use attribute::{open_attribute, seal_attribute, sealed_attribute_name};
+pub use attribute::{Attribute, open_attribute, seal_attribute, sealed_attribute_name};
 pub use conflict::{conflict_name, looks_like_conflict};
 pub use name::{BackingName, BadName, DirTag, Escaped, MAX_NAME_LEN, PlainName};
 pub use scheme::{Decoded, Encoded, Names, SideFile};

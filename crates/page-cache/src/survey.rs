@@ -231,8 +231,13 @@ impl Survey {
             || !self.stale.is_empty();
         match mend {
             Mend::Crash => crashed && !ends_in_garbage,
-            Mend::Repair => crashed || !self.garbage.0.is_empty(),
+            Mend::Repair => crashed || self.has_garbage(),
         }
+    }
+
+    /// Whether some pages do not authenticate. No crash causes that.
+    pub fn has_garbage(&self) -> bool {
+        !self.garbage.0.is_empty()
     }
 
     /// Whether some pages are valid but belong to another file, or to this one before it was emptied.
