@@ -42,6 +42,8 @@ pub enum Error {
     NotEmpty,
     #[error("in use by a mount or another cryptfs command. Run `cryptfs unmount`, or wait for that command")]
     Busy,
+    #[error("`cryptfs {0}` has not finished here. Nothing is lost: run `cryptfs {0}` on this directory again")]
+    Unfinished(crate::Conversion),
     #[error("wrong passphrase. Try again, or reset it with `cryptfs passwd --recovery`")]
     WrongPassphrase,
     #[error("no slot opens with that identity. Ask a key holder to run `cryptfs slot add --recipient`")]

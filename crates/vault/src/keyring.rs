@@ -2,7 +2,7 @@
 
 use std::os::fd::AsFd;
 
-use cipher::{Key, Passphrase};
+use cipher::{Key, KeyId, Passphrase};
 use names::{BackingName, Escaped};
 use rustix::fs::{AtFlags, Mode};
 use serde::{Deserialize, Serialize};
@@ -18,6 +18,10 @@ const SUFFIX: &str = ".slot";
 pub struct SlotId(String);
 
 impl SlotId {
+    pub(crate) fn random() -> Self {
+        Self(format!("{:012x}", rand::random::<u64>() >> 16))
+    }
+
     fn file_name(&self) -> Result<BackingName> {
         Ok(BackingName::new(format!("{}{SUFFIX}", self.0))?)
     }
@@ -46,6 +50,12 @@ impl Keyring {
 
     pub fn readable(&self) -> impl Iterator<Item = (&SlotId, Slot)> {
         self.slots().filter_map(|(id, slot)| Some((id, slot.ok()?)))
+    }
+
+    /// The slots that claim to hold `key`.
+    pub fn of_key(&self, key: KeyId) -> Self {
+        let holds = |text: &str| Slot::parse(text.as_bytes()).is_ok_and(|slot| slot.key_id() == key);
+        Self(self.0.iter().filter(|(_, text)| holds(text)).cloned().collect())
     }
 
     /// Fails if no secret could open anything, so that nobody is asked for one in vain.
@@ -89,7 +99,8 @@ impl Vault {
             let Some(id) = std::str::from_utf8(name.as_bytes()).ok().and_then(|name| name.strip_suffix(SUFFIX)) else {
                 continue;
             };
-            if slots.len() == MAX_SLOTS {
+            // While `rekey` runs, each slot may have a successor.
+            if slots.len() > 2 * MAX_SLOTS {
                 return Err(Error::TooManySlots);
             }
             let bytes = sys::read_small(&meta, name.as_c_str(), Slot::MAX_LEN)?.unwrap_or_default();
@@ -99,10 +110,10 @@ impl Vault {
     }
 
     pub fn add_slot(&self, slot: &Slot) -> Result<SlotId, Error> {
-        if self.keyring()?.0.len() == MAX_SLOTS {
+        if self.keyring()?.0.len() >= MAX_SLOTS {
             return Err(Error::TooManySlots);
         }
-        let id = SlotId(format!("{:012x}", rand::random::<u64>() >> 16));
+        let id = SlotId::random();
         self.replace_slot(&id, slot).map(|()| id)
     }
 
@@ -123,6 +134,10 @@ impl Vault {
         if !others && key.is_none_or(|key| trees.contains(&key)) {
             return Err(Error::LastSlot);
         }
+        self.discard_slot(id)
+    }
+
+    pub(crate) fn discard_slot(&self, id: &SlotId) -> Result<(), Error> {
         let meta = self.ensure_meta_dir()?;
         sys::remove(&meta, id.file_name()?.as_c_str(), AtFlags::empty())?;
         Ok(sys::sync_dir(meta)?)

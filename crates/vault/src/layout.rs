@@ -39,7 +39,7 @@ pub struct Vault {
 impl Vault {
     pub fn open(path: &Path) -> Result<Self, Error> {
         let vault = Self::any_directory(path)?;
-        if vault.exists()? { Ok(vault) } else { Err(Error::NotAVault) }
+        if vault.exists()? { Ok(vault) } else { vault.ensure_finished().and(Err(Error::NotAVault)) }
     }
 
     /// A directory that need not be a vault: the 1998 suite stores nothing beside the files.
@@ -81,6 +81,7 @@ impl Vault {
 
     /// Fails unless a vault could be created here.
     pub fn ensure_blank(&self) -> Result<(), Error> {
+        self.ensure_finished()?;
         if self.exists()? {
             return Err(Error::AlreadyAVault);
         }
@@ -95,6 +96,25 @@ impl Vault {
 
     pub(crate) fn write_readme(&self) -> Result<(), Error> {
         Ok(sys::write_new(&self.dir, README, README_TEXT.as_bytes(), Mode::from(0o644))?)
+    }
+
+    /// Removes the README if it holds nothing but cryptfs's own text, whole or cut short by a crash.
+    pub fn remove_readme(&self) -> Result<()> {
+        let text = sys::read_small(&self.dir, README, README_TEXT.len())?;
+        if text.is_some_and(|text| README_TEXT.as_bytes().starts_with(&text)) {
+            sys::remove(&self.dir, README, AtFlags::empty())?;
+        }
+        Ok(())
+    }
+
+    /// Writes the README, unless someone else's file has its name.
+    pub fn restore_readme(&self) -> Result<(), Error> {
+        self.remove_readme()?;
+        if sys::if_present(sys::stat(&self.dir, README))?.is_none() {
+            self.write_readme()?;
+            self.give_to_owner(self.as_fd(), README);
+        }
+        Ok(())
     }
 
     pub fn exists(&self) -> Result<bool, Error> {
@@ -155,7 +175,12 @@ impl Vault {
 
     /// Makes an empty tree for the key in `first`, and stores that slot.
     pub fn add_key(&self, first: &Slot) -> Result<(), Error> {
-        let (data, name) = (self.data_dir()?, tree_name(first.key_id()));
+        self.make_tree(first.key_id())?;
+        self.add_slot(first).map(drop).inspect_err(|_| _ = self.remove_empty_key(first.key_id()))
+    }
+
+    pub(crate) fn make_tree(&self, key: KeyId) -> Result<()> {
+        let (data, name) = (self.data_dir()?, tree_name(key));
         let model = match self.tree_roots()?.first() {
             Some(root) => sys::stat(root, c"")?,
             None => sys::stat(&self.dir, c"")?,
@@ -169,8 +194,26 @@ impl Vault {
             sys::open_dir(&data, name.as_c_str())?.as_fd(),
             Mode::from_raw_mode(model.st_mode) | Mode::RWXU,
         );
-        let added = sys::sync_dir(&data).map_err(Error::from).and_then(|()| self.add_slot(first).map(drop));
-        added.inspect_err(|_| _ = sys::remove(&data, name.as_c_str(), AtFlags::REMOVEDIR))
+        Ok(sys::sync_dir(&data)?)
+    }
+
+    /// The directories that hold what is stored under a key.
+    pub fn key_dirs(&self, key: KeyId) -> Result<Vec<OwnedFd>> {
+        let data = self.data_dir()?;
+        let open = |name: &BackingName| sys::if_present(sys::open_dir(&data, name.as_c_str())).transpose();
+        Ok([tree_name(key), targets_name(key)].iter().filter_map(open).collect::<Result<_, _>>()?)
+    }
+
+    /// Removes a key's directories and then its slots, so the slots stay if anything is still stored under it.
+    pub fn remove_empty_key(&self, key: KeyId) -> Result<(), Error> {
+        if self.exists()? {
+            let data = self.data_dir()?;
+            for name in [targets_name(key), tree_name(key)] {
+                sys::if_present(sys::remove(&data, name.as_c_str(), AtFlags::REMOVEDIR))?;
+            }
+            sys::sync_dir(data)?;
+        }
+        self.keyring()?.of_key(key).slots().try_for_each(|(id, _)| self.discard_slot(id))
     }
 
     /// Entries at the top that are no part of the vault, such as a file saved there while it was not mounted.
@@ -195,7 +238,12 @@ impl AsFd for Vault {
     }
 }
 
-fn is_housekeeping(name: &BackingName) -> bool {
+/// Whether no tree may have this name at its top: an overlay and `decrypt` put that top where the store is.
+pub fn is_reserved(name: &[u8]) -> bool {
+    [DATA_DIR, META_DIR].iter().any(|reserved| reserved.to_bytes() == name)
+}
+
+pub fn is_housekeeping(name: &BackingName) -> bool {
     HOUSEKEEPING.iter().any(|start| name.as_bytes().starts_with(start.as_bytes()))
 }
 
