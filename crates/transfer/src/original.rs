@@ -3,6 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 
 use names::{Attribute, BackingName, PlainName};
+use rustix::buffer::spare_capacity;
 use rustix::fs::{self, Access, FileType, Mode, XattrFlags};
 use rustix::io::{Errno, retry_on_intr};
 use vault::{Attr, Dir, Entry, Fault, Found, Tree, sys};
@@ -97,20 +98,16 @@ impl Metadata {
 
 /// Of every kind, each ending in NUL.
 fn attribute_names(fd: BorrowedFd, name: Option<&BackingName>) -> Result<Vec<u8>, Errno> {
-    let list = |room: &mut [u8]| match name {
-        Some(name) => fs::llistxattr(sys::proc_path(fd, name.as_c_str()), room),
-        None => match fs::flistxattr(fd, &mut *room) {
-            Err(Errno::BADF) => fs::listxattr(sys::proc_path(fd, c""), room),
+    const KERNEL_LIMIT: usize = 64 * 1024;
+    let mut names = Vec::with_capacity(KERNEL_LIMIT);
+    let listed = retry_on_intr(|| match name {
+        Some(name) => fs::llistxattr(sys::proc_path(fd, name.as_c_str()), spare_capacity(&mut names)),
+        None => match fs::flistxattr(fd, spare_capacity(&mut names)) {
+            Err(Errno::BADF) => fs::listxattr(sys::proc_path(fd, c""), spare_capacity(&mut names)),
             listed => listed,
         },
-    };
-    let mut names = match list(&mut []) {
-        Ok(0) | Err(Errno::OPNOTSUPP | Errno::NOSYS) => return Ok(Vec::new()),
-        len => vec![0; len?],
-    };
-    let len = list(&mut names)?;
-    names.truncate(len);
-    Ok(names)
+    });
+    if matches!(listed, Err(Errno::OPNOTSUPP | Errno::NOSYS)) { Ok(names) } else { listed.map(|_| names) }
 }
 
 pub(crate) enum Payload<'a> {
