@@ -8,7 +8,7 @@ const ALPHABET: Encoding = data_encoding_macro::new_encoding! {
     symbols: "0123456789:;<=>?@ABCDEFGHIJKLMNOPQRSTUVWXYZ[\\]^_`abcdefghijklmno",
 };
 const OVERHEAD: usize = 3;
-pub(crate) const MAX_NAME_LEN: usize = plain_len(crate::MAX_NAME_LEN);
+pub const MAX_1998_NAME_LEN: usize = plain_len(crate::MAX_NAME_LEN);
 
 pub(crate) const fn plain_len(encoded_len: usize) -> usize {
     (encoded_len * 3 / 4).saturating_sub(OVERHEAD)

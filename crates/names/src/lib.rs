@@ -9,6 +9,7 @@ mod target;
 
 pub use attribute::{Attribute, open_attribute, seal_attribute, sealed_attribute_name};
 pub use conflict::{conflict_name, looks_like_conflict};
+pub use legacy::MAX_1998_NAME_LEN;
 pub use name::{BackingName, BadName, DirTag, Escaped, MAX_NAME_LEN, PlainName};
 pub use scheme::{Decoded, Encoded, Names, SideFile};
 pub use target::{MAX_TARGET_LEN, StoredTarget};

@@ -58,10 +58,6 @@ impl<'a> Names<'a> {
         matches!(self.scheme(), Scheme::Siv)
     }
 
-    pub fn max_len(self) -> usize {
-        if matches!(self.scheme(), Scheme::Blowfish(_)) { legacy::MAX_NAME_LEN } else { MAX_NAME_LEN }
-    }
-
     /// The tag of a directory while it is empty. The root has no name.
     pub fn derived_tag(self, directory: Option<&BackingName>) -> DirTag {
         if !self.has_tags() {

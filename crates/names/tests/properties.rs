@@ -57,7 +57,7 @@ fn escaped_names_cannot_steer_a_terminal() {
 fn the_1998_limit_is_188_bytes() {
     let key = Key::random(Suite::Cryptfs1998).unwrap();
     let encode = |len| Names(&key).encode(DirTag::default(), &PlainName::new(&vec![b'a'; len]).unwrap()).err();
-    assert_eq!((Names(&key).max_len(), encode(188), encode(189)), (188, None, Some(BadName::TooLong)));
+    assert_eq!((MAX_1998_NAME_LEN, encode(188), encode(189)), (188, None, Some(BadName::TooLong)));
 }
 
 proptest! {

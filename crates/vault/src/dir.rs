@@ -131,18 +131,31 @@ impl<'a> Dir<'a> {
         self.index.known().filter(fresh).map_or_else(|| Ok(self.list_and_learn()?.1), Ok)
     }
 
+    fn decode(self, backing: &BackingName) -> Result<Decoded> {
+        self.tree.names().decode(backing, |side| {
+            self.itself().insisting(Mode::XUSR, || sys::read_small(self.fd, side.as_c_str(), SideFile::MAX_LEN))
+        })
+    }
+
+    /// The name that an entry is shown under.
+    pub fn plain_name(self, backing: &BackingName) -> Result<Option<PlainName>> {
+        let known = self.index.known();
+        let shown = known.iter().flat_map(|known| &known.table).find(|(_, other)| *other == backing);
+        Ok(match self.decode(backing)? {
+            Decoded::Entry { name, .. } => Some(shown.map_or(name, |(shown, _)| shown.clone())),
+            Decoded::SideFile | Decoded::Foreign => None,
+        })
+    }
+
     pub fn list(self) -> Result<Listing> {
         Ok(self.list_and_learn()?.0)
     }
 
     fn list_and_learn(self) -> Result<(Listing, Arc<Learned>)> {
         let (started, names) = (Instant::now(), self.tree.names());
-        let read_side = |side: &BackingName| {
-            self.itself().insisting(Mode::XUSR, || sys::read_small(self.fd, side.as_c_str(), SideFile::MAX_LEN))
-        };
         let (mut listing, mut decoded) = (Listing::default(), Vec::new());
         for raw in sys::read_dir(&self.itself().open_listing()?)? {
-            match names.decode(&raw.name, read_side)? {
+            match self.decode(&raw.name)? {
                 Decoded::Entry { tag, name, copy } => {
                     decoded.push((tag, copy, Listed { name, backing: raw.name, kind: raw.kind, ino: raw.ino }));
                 }

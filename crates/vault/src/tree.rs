@@ -26,6 +26,7 @@ pub struct Tree {
     pub(crate) options: TreeOptions,
     pub(crate) markers: Markers,
     root: OwnedFd,
+    follows_a_crash: bool,
     /// Idle buffers. They hold plaintext, so they go with the tree and not with a thread.
     buffers: Mutex<Vec<Buffer>>,
     /// How many names did not authenticate, by the inode of their directory.
@@ -61,6 +62,7 @@ impl Vault {
             key,
             vault: self.reopen()?,
             options,
+            follows_a_crash: markers.suspect_since().is_some(),
             markers,
             root,
             buffers: Mutex::default(),
@@ -115,6 +117,11 @@ impl Tree {
     /// How many names in the directories listed so far did not authenticate.
     pub fn foreign_names(&self) -> usize {
         self.foreign.lock().values().sum()
+    }
+
+    /// Whether a dead mount's marker was there when the tree was opened.
+    pub fn follows_a_crash(&self) -> bool {
+        self.follows_a_crash
     }
 
     /// Whether a crash may have left files that need mending.

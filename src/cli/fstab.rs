@@ -1,0 +1,115 @@
+//! `-o a,b=c`, as /etc/fstab, mount(8) and pam_mount give options.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser};
+use fuser::MountOption;
+use names::Escaped;
+
+use super::{MountArgs, exit};
+
+/// For mount(8) or systemd, or what cryptfs does anyway. `dev` and `suid` are among them because mount.fuse3 adds
+/// them unasked, and a vault is always mounted without.
+const IGNORED: &[&str] = &[
+    "",
+    "_netdev",
+    "async",
+    "atime",
+    "auto",
+    "comment",
+    "default_permissions",
+    "defaults",
+    "dev",
+    "group",
+    "lazytime",
+    "noatime",
+    "noauto",
+    "nodev",
+    "nodiratime",
+    "nofail",
+    "nonempty",
+    "nosuid",
+    "nouser",
+    "owner",
+    "relatime",
+    "strictatime",
+    "suid",
+    "user",
+    "users",
+];
+
+/// Parses the command line, with each `-o` option turned into the long option that it stands for.
+pub fn parse(mut arguments: Vec<OsString>) -> Result<MountArgs> {
+    let command = MountArgs::command();
+    let lenient = command.clone().ignore_errors(true).try_get_matches_from(&arguments).ok();
+    let lists = lenient.iter().flat_map(|matches| matches.get_many::<OsString>("options")).flatten();
+    let (mut long_options, mut kernel_options, mut read_only) = (Vec::new(), Vec::new(), false);
+    for option in lists.flat_map(|list| split(list.as_encoded_bytes())) {
+        let (name, value) = option.split_at(option.iter().position(|&byte| byte == b'=').unwrap_or(option.len()));
+        let name = Escaped(name.trim_ascii()).to_string().to_lowercase();
+        let long = name.replace('_', "-");
+        match name.as_str() {
+            "ro" | "rw" => read_only = name == "ro",
+            "exec" => kernel_options.retain(|option| *option != MountOption::NoExec),
+            "noexec" => kernel_options.push(MountOption::NoExec),
+            "sync" => kernel_options.push(MountOption::Sync),
+            _ if IGNORED.contains(&name.as_str()) || name.starts_with("x-") => {}
+            _ if command.get_arguments().any(|known| known.get_long() == Some(&long) && !known.is_hide_set()) => {
+                long_options.push(OsString::from_vec([b"--", long.as_bytes(), value].concat()));
+            }
+            "allow_other" | "allow_root" => {
+                return Err(exit::with(
+                    exit::USAGE,
+                    format!("-o {name}: to let in other users, mount as root with -o shared"),
+                ));
+            }
+            _ => {
+                return Err(exit::with(exit::USAGE, format!("-o {name} is not an option; see `cryptfs-mount --help`")));
+            }
+        }
+    }
+    long_options.extend(read_only.then(|| "--read-only".into()));
+    let start = arguments.len().min(1);
+    arguments.splice(start..start, long_options);
+    let mut parsed = MountArgs::parse_from(arguments);
+    parsed.kernel_options = kernel_options;
+    Ok(parsed)
+}
+
+/// Splits at commas, but not after a backslash or inside double quotes.
+fn split(list: &[u8]) -> Vec<Vec<u8>> {
+    let (mut options, mut current, mut in_quotes) = (Vec::new(), Vec::new(), false);
+    let mut bytes = list.iter().copied().peekable();
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'\\' => current.push(bytes.next_if(|next| b",\"\\".contains(next)).unwrap_or(byte)),
+            b'"' => in_quotes = !in_quotes,
+            b',' if !in_quotes => options.push(std::mem::take(&mut current)),
+            _ => current.push(byte),
+        }
+    }
+    options.push(current);
+    options
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fstab_options_become_long_options() {
+        let options =
+            r#"rw,RO,noexec,nofail,x-systemd.automount,user=ann,passfile=/a\,b c,lock_on="sleep,screen",lock-on=sleep"#;
+        let args = parse(["cryptfs-mount", "/v", "/m", "-n", "-o", options].map(Into::into).into()).unwrap();
+        assert_eq!(args.secret.source.passfile.unwrap().to_str(), Some("/a,b c"));
+        assert_eq!((args.read_only, args.kernel_options, args.lock_on.len()), (true, vec![MountOption::NoExec], 3));
+    }
+
+    #[test]
+    fn an_unknown_option_is_named() {
+        let error = parse(["cryptfs-mount", "/v", "-o", "ro,pasfile=x"].map(Into::into).into()).unwrap_err();
+        assert_eq!(error.to_string(), "-o pasfile is not an option; see `cryptfs-mount --help`");
+    }
+}

@@ -1,0 +1,84 @@
+//! The budget for backing descriptors. A node that loses its descriptor opens it again by name.
+
+use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use super::node::Node;
+
+/// Open files may use the whole budget, but there is little to gain from keeping more directories.
+const MAX_DIRECTORIES: usize = 4096;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Access {
+    Path,
+    Read,
+    Write,
+}
+
+pub struct Descriptor {
+    pub fd: Arc<OwnedFd>,
+    pub access: Access,
+    ticket: u64,
+    owner: Arc<Descriptors>,
+}
+
+#[derive(Default)]
+struct Ledger {
+    issued: u64,
+    /// By ticket, so oldest first.
+    paths: BTreeMap<u64, Weak<Node>>,
+    files: BTreeMap<u64, Weak<Node>>,
+}
+
+impl Ledger {
+    fn page(&mut self, access: Access) -> &mut BTreeMap<u64, Weak<Node>> {
+        if access == Access::Path { &mut self.paths } else { &mut self.files }
+    }
+}
+
+pub struct Descriptors {
+    budget: usize,
+    ledger: Mutex<Ledger>,
+}
+
+impl Descriptors {
+    pub fn new(budget: usize) -> Self {
+        Self { budget, ledger: Mutex::default() }
+    }
+
+    pub fn admit(self: &Arc<Self>, node: &Arc<Node>, fd: OwnedFd, access: Access) -> Descriptor {
+        let mut ledger = self.ledger.lock();
+        ledger.issued += 1;
+        let ticket = ledger.issued;
+        ledger.page(access).insert(ticket, Arc::downgrade(node));
+        Descriptor { fd: Arc::new(fd), access, ticket, owner: self.clone() }
+    }
+
+    /// Closes the oldest descriptors until the rest fit. The caller holds no node's state.
+    pub fn trim(&self) {
+        loop {
+            let mut ledger = self.ledger.lock();
+            let (paths, files) = (ledger.paths.len(), ledger.files.len());
+            if paths <= MAX_DIRECTORIES && paths + files <= self.budget {
+                return;
+            }
+            // Directories go first, down to a few: an open file's descriptor is what keeps it safe from outside changes.
+            let oldest = ledger
+                .page(if paths > self.budget / 8 || paths > MAX_DIRECTORIES { Access::Path } else { Access::Read })
+                .pop_first();
+            drop(ledger);
+            if let Some(node) = oldest.and_then(|(_, node)| node.upgrade()) {
+                node.close_if_linked();
+            }
+        }
+    }
+}
+
+impl Drop for Descriptor {
+    fn drop(&mut self) {
+        self.owner.ledger.lock().page(self.access).remove(&self.ticket);
+    }
+}

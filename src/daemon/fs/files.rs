@@ -1,0 +1,204 @@
+//! Opening, reading and writing files.
+
+use std::ffi::OsStr;
+use std::io::IoSlice;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Instant;
+
+use fuser::{FallocateFlags, FileHandle, FopenFlags, OpenAccMode, OpenFlags};
+use names::BackingName;
+use page_cache::{Offset, PagedFile, Seek};
+use parking_lot::Mutex;
+use rustix::fs::{self, Mode};
+use rustix::io::{Errno, retry_on_intr};
+use vault::{Fault, Result};
+
+use super::call::Call;
+use super::descriptors::Access;
+use super::entries::Registered;
+use super::handles::{Handle, HandleKind};
+use super::node::Node;
+use super::opened::{Content, Opened};
+
+/// A file up to this size goes into the kernel's cache when it is opened, which saves the request to read it.
+const MAX_PREFILL: u64 = 128 * 1024;
+/// The kernel's `FMODE_EXEC`.
+const FOR_EXEC: i32 = 0x20;
+
+pub type Open = (FileHandle, FopenFlags);
+
+impl Call<'_> {
+    pub fn open(&self, node: &Arc<Node>, flags: OpenFlags, drop_set_id: bool) -> Result<Open> {
+        let truncates = flags.0 & libc::O_TRUNC != 0;
+        let writes = truncates || flags.0 & libc::O_ACCMODE != libc::O_RDONLY;
+        let mut wanted = match flags.acc_mode() {
+            _ if flags.0 & FOR_EXEC != 0 => fs::Access::EXEC_OK,
+            OpenAccMode::O_WRONLY => fs::Access::empty(),
+            OpenAccMode::O_RDONLY | OpenAccMode::O_RDWR => fs::Access::READ_OK,
+        };
+        wanted.set(fs::Access::WRITE_OK, writes);
+        self.ensure_permitted(node, wanted)?;
+        let (opened, access) = (Opened::new(node), if writes { Access::Write } else { Access::Read });
+        if self.mount.policy.outside_changes {
+            self.reopen(node, access)?;
+            opened.file.content.write().loaded.take_if(|(file, _)| !file.is_unsettled());
+            self.mount.kernel().forget_attributes(node.id);
+        }
+        let fd = self.descriptor(node, access)?;
+        if truncates {
+            // What is there need not be read, or even be readable.
+            opened.file.content.write().loaded.get_or_insert_with(|| (PagedFile::empty(), Instant::now()));
+            self.truncate(&opened, Offset(0), drop_set_id)
+                .inspect_err(|_| opened.file.content.write().loaded = None)?;
+        }
+        self.add_handle(opened, &fd, flags)
+    }
+
+    /// Without a name it is `O_TMPFILE`.
+    pub fn create(
+        &self,
+        name: Option<&OsStr>,
+        mode: Mode,
+        flags: OpenFlags,
+        drop_set_id: bool,
+    ) -> Result<(Registered, Open)> {
+        self.ensure_writable()?;
+        let made = self.with_dir(&self.node, |dir| match name {
+            Some(name) => {
+                dir.create_file(&self.plain_name(&self.node, name)?, mode).map(|(backing, fd)| (Some(backing), fd))
+            }
+            None => dir.create_unnamed_file(mode).map(|fd| (None, fd)),
+        });
+        let (entry, open) = match (made, name) {
+            // Someone else made it since the kernel looked.
+            (Err(Fault::Os(Errno::EXIST)), Some(name)) if flags.0 & libc::O_EXCL == 0 => {
+                let entry = self.lookup(name)?.ok_or(Errno::ACCESS)?;
+                let open = if entry.node.kind.is_file() {
+                    self.open(&entry.node, flags, drop_set_id)
+                } else {
+                    Err(Errno::STALE.into())
+                };
+                (entry, open)
+            }
+            (made, _) => self.open_new(made?, flags)?,
+        };
+        let open = open.inspect_err(|_| self.view.nodes.forget(entry.node.id, 1))?;
+        Ok((entry, open))
+    }
+
+    fn open_new(
+        &self,
+        (backing, fd): (Option<BackingName>, OwnedFd),
+        flags: OpenFlags,
+    ) -> Result<(Registered, Result<Open>)> {
+        let attr = self.tree.entry(fd.as_fd(), None).attr()?;
+        let (node, generation) =
+            self.view.nodes.register(backing.as_ref().map(|backing| (&self.node, backing)), &attr)?;
+        let opened = Opened::new(&node);
+        opened.file.content.write().loaded.get_or_insert_with(|| (PagedFile::empty(), Instant::now()));
+        let fd = self.adopt(&node, fd, Access::Write);
+        let attr = super::attributes::fuse_attr(node.id, &attr, self.sharing());
+        Ok((Registered { node, attr, generation }, self.add_handle(opened, &fd, flags)))
+    }
+
+    fn add_handle(&self, opened: Opened, fd: &OwnedFd, flags: OpenFlags) -> Result<Open> {
+        let (policy, grant) = (&self.mount.policy, self.grant.ok_or(Errno::NOKEY)?.clone());
+        let keeps_cache = !policy.outside_changes;
+        // Held until the handle is counted, so that no other handle can start using the pages that `prefill` needs.
+        let mut content = opened.file.content.write();
+        if content.handles == 0 {
+            let write_only = flags.acc_mode() == OpenAccMode::O_WRONLY;
+            content.direct = write_only && !policy.write_back && self.mount.kernel().has_coherent_direct_io;
+            if content.direct {
+                opened.node.state.lock().is_cached = false;
+            } else if keeps_cache && !write_only && !policy.write_back && flags.0 & libc::O_DIRECT == 0 {
+                self.prefill(&opened, &mut content, fd)?;
+            }
+        }
+        content.handles += 1;
+        let direct = content.direct;
+        drop(content);
+        let mut reply = FopenFlags::FOPEN_NOFLUSH;
+        reply.set(FopenFlags::FOPEN_KEEP_CACHE, keeps_cache);
+        reply.set(FopenFlags::FOPEN_DIRECT_IO, direct);
+        let handle =
+            Handle { node: opened.node.clone(), grant: Mutex::new(grant), kind: HandleKind::File { opened, direct } };
+        Ok((self.mount.handles.insert(handle), reply))
+    }
+
+    fn prefill(&self, opened: &Opened, content: &mut Content, fd: &OwnedFd) -> Result<()> {
+        if opened.node.state.lock().is_cached {
+            return Ok(());
+        }
+        let file = self.load(opened, content, fd)?;
+        if (1..=MAX_PREFILL).contains(&file.size().0) {
+            let fill = |pieces: &[IoSlice]| match pieces {
+                [whole] => self.mount.kernel().fill_cache(opened.node.id, whole),
+                _ => self.tree.with_buffer(|buffer| {
+                    let (whole, mut len) = (buffer.take(file.size().0 as usize), 0);
+                    for piece in pieces {
+                        whole[len..len + piece.len()].copy_from_slice(piece);
+                        len += piece.len();
+                    }
+                    self.mount.kernel().fill_cache(opened.node.id, whole)
+                }),
+            };
+            // Damage is reported when the damaged part is read.
+            let filled = self.tree.read(fd, file, (Offset(0), MAX_PREFILL as usize), fill);
+            opened.node.state.lock().is_cached = filled == Ok(true);
+        }
+        Ok(())
+    }
+
+    fn file(&self) -> Result<(&Opened, bool)> {
+        match self.handle.as_deref() {
+            Some(Handle { kind: HandleKind::File { opened, direct }, .. }) => Ok((opened, *direct)),
+            _ => Err(Errno::BADF.into()),
+        }
+    }
+
+    pub fn read(&self, offset: Offset, len: usize, mut deliver: impl FnMut(&[IoSlice])) -> Result<()> {
+        self.reading(self.file()?.0, |fd, file| self.tree.read(fd, file, (offset, len), &mut deliver))
+    }
+
+    pub fn write(&self, offset: Offset, data: &[u8], flags: OpenFlags, drop_set_id: bool) -> Result<()> {
+        self.ensure_writable()?;
+        let (opened, direct) = self.file()?;
+        if drop_set_id {
+            self.drop_set_id(&opened.node)?;
+        }
+        self.changing(opened, |fd, file| {
+            self.tree.change(fd, file, |file, io, buffer| file.write(io, buffer, offset, data))
+        })?;
+        // After a write through its cache the kernel sends an fsync of its own.
+        if direct && flags.0 & libc::O_DSYNC != 0 { self.sync(flags.0 & libc::O_SYNC != libc::O_SYNC) } else { Ok(()) }
+    }
+
+    pub fn sync(&self, data_only: bool) -> Result<()> {
+        let fd = self.descriptor(&self.node, Access::Read)?;
+        Ok(retry_on_intr(|| if data_only { fs::fdatasync(&fd) } else { fs::fsync(&fd) })?)
+    }
+
+    pub fn allocate(&self, offset: Offset, len: u64, mode: FallocateFlags) -> Result<()> {
+        self.ensure_writable()?;
+        if !FallocateFlags::all().contains(mode) {
+            return Err(Errno::OPNOTSUPP.into());
+        }
+        let range = offset..Offset(offset.0.checked_add(len).ok_or(Errno::FBIG)?);
+        let (punches, keeps_size) =
+            (mode.contains(FallocateFlags::FALLOC_FL_PUNCH_HOLE), mode.contains(FallocateFlags::FALLOC_FL_KEEP_SIZE));
+        self.changing(self.file()?.0, |fd, file| {
+            self.tree.change(fd, file, |file, io, buffer| {
+                if punches || mode.contains(FallocateFlags::FALLOC_FL_ZERO_RANGE) {
+                    file.punch(io, buffer, range.clone())?;
+                }
+                if punches { Ok(()) } else { file.allocate(io, buffer, range.clone(), keeps_size) }
+            })
+        })
+    }
+
+    pub fn seek(&self, from: Offset, to: Seek) -> Result<Offset> {
+        self.reading(self.file()?.0, |fd, file| Ok(file.seek(self.tree.io(fd), from, to)?.ok_or(Errno::NXIO)?))
+    }
+}

@@ -1,0 +1,81 @@
+//! Open files and directories. Each is bound to the grant that opened it: the kernel's own reads and writes name no caller.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use foldhash::HashMap;
+use fuser::{FileHandle, INodeNo};
+use parking_lot::{Mutex, RwLock};
+
+use super::View;
+use super::listing::Snapshot;
+use super::node::Node;
+use super::opened::Opened;
+use crate::daemon::keys::Grant;
+
+pub struct Handle {
+    pub node: Arc<Node>,
+    pub grant: Mutex<Arc<Grant>>,
+    pub kind: HandleKind,
+}
+
+pub enum HandleKind {
+    File { opened: Opened, direct: bool },
+    Directory(Mutex<Option<Snapshot>>),
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        if let HandleKind::File { opened, .. } = &self.kind {
+            opened.file.content.write().handles -= 1;
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Handles {
+    issued: AtomicU64,
+    open: RwLock<HashMap<FileHandle, Arc<Handle>>>,
+}
+
+impl Handles {
+    pub fn insert(&self, handle: Handle) -> FileHandle {
+        let id = FileHandle(self.issued.fetch_add(1, Ordering::Relaxed) + 1);
+        self.open.write().insert(id, Arc::new(handle));
+        id
+    }
+
+    pub fn get(&self, id: FileHandle) -> Option<Arc<Handle>> {
+        self.open.read().get(&id).cloned()
+    }
+
+    pub fn remove(&self, id: FileHandle) -> Option<Arc<Handle>> {
+        self.open.write().remove(&id)
+    }
+
+    /// A live grant under which `node` is open.
+    pub fn grant_on(&self, node: INodeNo) -> Option<Arc<Grant>> {
+        let open = self.open.read();
+        open.values()
+            .filter(|handle| handle.node.id == node)
+            .map(|handle| handle.grant.lock().clone())
+            .find(|grant| grant.is_live())
+    }
+
+    fn of(&self, view: &Arc<View>) -> Vec<Arc<Handle>> {
+        self.open.read().values().filter(|handle| Arc::ptr_eq(&handle.grant.lock().view, view)).cloned().collect()
+    }
+
+    /// The nodes that are open under a grant that has ended.
+    pub fn orphans(&self, view: &Arc<View>) -> Vec<INodeNo> {
+        self.of(view).iter().filter(|handle| !handle.grant.lock().is_live()).map(|handle| handle.node.id).collect()
+    }
+
+    pub fn forget_listings(&self, view: &Arc<View>) {
+        for handle in self.of(view) {
+            if let HandleKind::Directory(snapshot) = &handle.kind {
+                *snapshot.lock() = None;
+            }
+        }
+    }
+}

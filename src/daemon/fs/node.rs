@@ -1,0 +1,125 @@
+//! An inode that the kernel knows, and the ways to reach its backing entry.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use fuser::INodeNo;
+use names::BackingName;
+use parking_lot::{Mutex, RwLock};
+use rustix::fs::FileType;
+use smallvec::SmallVec;
+use vault::{Attr, DirIndex, Tree};
+
+use super::descriptors::Descriptor;
+use super::opened::OpenFile;
+
+pub struct Node {
+    pub id: INodeNo,
+    pub kind: FileType,
+    pub backing_ino: u64,
+    /// Held across a backing call that uses one of the links, so that a rename cannot come between.
+    pub state: Mutex<NodeState>,
+    pub directory: Option<Box<Directory>>,
+}
+
+#[derive(Default)]
+pub struct NodeState {
+    /// The names that the kernel has seen, newest last.
+    pub links: SmallVec<[Link; 1]>,
+    /// Without a link this is the only way to the entry, and is never closed.
+    pub descriptor: Option<Descriptor>,
+    pub open: Option<Arc<OpenFile>>,
+    /// How many calls and handles are using `open`.
+    pub users: u32,
+    /// The backing inode is gone, and its number may come back as another file's.
+    pub is_dead: bool,
+    /// The kernel has been given the contents, so it is not worth giving them again.
+    pub is_cached: bool,
+}
+
+#[derive(Default)]
+pub struct Directory {
+    /// Held for reading from finding an entry to recording its link, and for writing to remove or rename one.
+    /// The kernel does the same, except when it revalidates.
+    pub entries: RwLock<()>,
+    index: Mutex<Option<Arc<DirIndex>>>,
+    /// How many links name this directory as their parent.
+    children: AtomicU32,
+}
+
+pub struct Link {
+    pub parent: Arc<Node>,
+    pub name: BackingName,
+}
+
+impl Link {
+    pub fn new(parent: &Arc<Node>, name: BackingName) -> Self {
+        parent.directory.iter().for_each(|directory| _ = directory.children.fetch_add(1, Ordering::SeqCst));
+        Self { parent: parent.clone(), name }
+    }
+
+    pub fn is(&self, parent: &Arc<Node>, name: &BackingName) -> bool {
+        Arc::ptr_eq(&self.parent, parent) && self.name == *name
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.parent.directory.iter().for_each(|directory| _ = directory.children.fetch_sub(1, Ordering::SeqCst));
+    }
+}
+
+impl Node {
+    pub fn new(id: INodeNo, attr: &Attr) -> Self {
+        let directory = attr.kind.is_dir().then(Box::default);
+        Self { id, kind: attr.kind, backing_ino: attr.ino, state: Mutex::default(), directory }
+    }
+
+    pub fn is_root(&self) -> bool {
+        self.id == INodeNo::ROOT
+    }
+
+    pub fn has_children(&self) -> bool {
+        self.directory.as_ref().is_some_and(|directory| directory.children.load(Ordering::SeqCst) > 0)
+    }
+
+    pub fn parent(&self) -> Option<Arc<Node>> {
+        self.state.lock().links.last().map(|link| link.parent.clone())
+    }
+
+    /// This node and the directories above it.
+    pub fn lineage(self: &Arc<Self>) -> impl Iterator<Item = Arc<Node>> {
+        std::iter::successors(Some(self.clone()), |node| node.parent())
+    }
+
+    pub fn index(&self, tree: &Tree) -> Arc<DirIndex> {
+        let make = || Arc::new(tree.index(self.state.lock().links.last().map(|link| &link.name)));
+        match &self.directory {
+            Some(directory) => directory.index.lock().get_or_insert_with(make).clone(),
+            None => make(),
+        }
+    }
+
+    pub fn set_index(&self, index: DirIndex) {
+        if let Some(directory) = &self.directory {
+            directory.index.lock().get_or_insert(Arc::new(index));
+        }
+    }
+
+    pub fn close_if_linked(&self) {
+        let mut state = self.state.lock();
+        if !state.links.is_empty() {
+            state.descriptor = None;
+        }
+    }
+
+    pub fn forget_plaintext(&self) {
+        self.directory.iter().for_each(|directory| *directory.index.lock() = None);
+        let open = {
+            let mut state = self.state.lock();
+            state.is_cached = false;
+            state.open.clone()
+        };
+        open.inspect(|open| open.forget_plaintext());
+    }
+}

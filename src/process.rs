@@ -1,0 +1,103 @@
+//! What /proc says of other processes.
+
+use serde::{Deserialize, Serialize};
+
+/// A process or thread id.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Pid(pub u32);
+
+/// A session is named by its first process. It is 0 if that lies outside this PID namespace.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct SessionId(pub u32);
+
+pub struct Stat {
+    pub is_zombie: bool,
+    pub parent: Pid,
+    pub session: SessionId,
+    /// In clock ticks since boot.
+    pub started: u64,
+}
+
+/// The ids that file permissions are checked against.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Credentials {
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+}
+
+impl Pid {
+    pub fn own() -> Self {
+        Self(std::process::id())
+    }
+
+    pub fn all() -> impl Iterator<Item = Self> {
+        let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Self))
+    }
+
+    /// A process chooses its own name, so the text may hold anything.
+    pub fn read(self, file: &str) -> Option<String> {
+        std::fs::read(format!("/proc/{}/{file}", self.0)).ok().map(|bytes| String::from_utf8_lossy(&bytes).into())
+    }
+
+    pub fn session(self) -> Option<SessionId> {
+        // 0 would mean this process. The kernel sends it for a caller that has no id here.
+        let pid = i32::try_from(self.0).ok().filter(|&pid| pid != 0)?;
+        nix::unistd::getsid(Some(nix::unistd::Pid::from_raw(pid))).ok().map(|sid| SessionId(sid.as_raw() as u32))
+    }
+
+    pub fn stat(self) -> Option<Stat> {
+        let text = self.read("stat")?;
+        let fields: Vec<_> = text.rsplit_once(") ")?.1.split(' ').collect();
+        let number = |index: usize| fields.get(index)?.parse::<u64>().ok();
+        Some(Stat {
+            // A first thread that has exited shows as a zombie while the others run.
+            is_zombie: matches!(fields[0], "Z" | "X") && number(17)? <= 1,
+            parent: Self(number(1)? as u32),
+            session: SessionId(number(3)? as u32),
+            started: number(19)?,
+        })
+    }
+
+    /// The real user id, and the ids in force for file access.
+    pub fn ids(self) -> Option<(u32, Credentials)> {
+        let status = self.read("status")?;
+        let numbers =
+            |name| field(&status, name)?.split_whitespace().map(|id| id.parse().ok()).collect::<Option<Vec<u32>>>();
+        let (uids, gids) = (numbers("Uid:")?, numbers("Gid:")?);
+        Some((*uids.first()?, Credentials { uid: *uids.get(3)?, gid: *gids.get(3)?, groups: numbers("Groups:")? }))
+    }
+
+    /// The signals that wait for this thread and are not blocked, as bits from signal 1 up.
+    pub fn pending_signals(self) -> Option<u64> {
+        let status = self.read("status")?;
+        let set = |name| u64::from_str_radix(field(&status, name)?.trim(), 16).ok();
+        Some((set("SigPnd:")? | set("ShdPnd:")?) & !set("SigBlk:")?)
+    }
+
+    /// Escaped for a terminal.
+    pub fn program(self) -> String {
+        self.read("comm").map_or_else(|| "?".into(), |name| names::Escaped(name.trim_end().as_bytes()).to_string())
+    }
+
+    pub fn as_rustix(self) -> Option<rustix::process::Pid> {
+        rustix::process::Pid::from_raw(i32::try_from(self.0).ok()?)
+    }
+
+    /// A descriptor that becomes readable when the process exits.
+    pub fn watch(self) -> rustix::io::Result<std::os::fd::OwnedFd> {
+        rustix::process::pidfd_open(
+            self.as_rustix().ok_or(rustix::io::Errno::SRCH)?,
+            rustix::process::PidfdFlags::empty(),
+        )
+    }
+}
+
+fn field<'a>(status: &'a str, name: &str) -> Option<&'a str> {
+    status.lines().find_map(|line| line.strip_prefix(name))
+}
+
+pub fn user_name(uid: u32) -> String {
+    nix::unistd::User::from_uid(uid.into()).ok().flatten().map_or_else(|| uid.to_string(), |user| user.name)
+}
