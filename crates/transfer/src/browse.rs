@@ -71,10 +71,6 @@ impl<'a> Source<'a> {
         Ok(opened.map_err(|cause| Problem::new(path, cause))?)
     }
 
-    pub fn size(&self) -> u64 {
-        self.content.size
-    }
-
     /// What the reader should know about the file.
     pub fn note(&self) -> Option<Problem> {
         self.mended.then(|| Problem::new(&self.path, Cause::Mended))

@@ -113,7 +113,7 @@ impl<'a> End<'a> {
 }
 
 /// Whether the directory `inner` is `outer` or lies below it, whatever symlinks led to either.
-pub fn is_within(inner: BorrowedFd, outer: BorrowedFd) -> rustix::io::Result<bool> {
+pub(crate) fn is_within(inner: BorrowedFd, outer: BorrowedFd) -> rustix::io::Result<bool> {
     let identify = |fd: BorrowedFd| sys::stat(fd, c"").map(|stat| (stat.st_dev, stat.st_ino));
     let up = |fd: BorrowedFd| fs::openat(fd, c"..", OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
     let (wanted, mut current, mut held) = (identify(outer)?, identify(inner)?, None::<OwnedFd>);

@@ -9,11 +9,13 @@ use crate::end::{End, plain_tree};
 use crate::scan::{Manner, Scan};
 use crate::tally::{Tally, on_all_cores};
 
+pub fn ensure_removable(vault: &Vault, key: KeyId) -> Result<(), Error> {
+    if vault.keys()?.iter().all(|&other| other == key) { Err(Error::LastKey) } else { Ok(()) }
+}
+
 /// Needs [`Vault::lock`] held. The slots go last, so that the same secret can finish an interrupted removal.
 pub fn remove_key(vault: &Vault, key: KeyId) -> Result<(), Error> {
-    if vault.keys()?.iter().all(|&other| other == key) {
-        return Err(Error::LastKey);
-    }
+    ensure_removable(vault, key)?;
     let (store, tally) = (plain_tree(vault)?, Tally::new(&|_| {}));
     for dir in vault.key_dirs(key)? {
         on_all_cores(|| -> Result<(), Error> {

@@ -46,7 +46,7 @@ pub enum Cause {
     NotAFile,
     #[error("a path in a vault starts at its top, and cannot hold `..`")]
     Climbs,
-    #[error("was being written when a mount died, and may lack its last changes")]
+    #[error("was left half written by a mount, and may lack its last changes")]
     Mended,
     #[error("has hard links outside the directory, and can still be read through them")]
     LinkedOutside,

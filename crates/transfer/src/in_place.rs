@@ -74,6 +74,11 @@ impl<'a> InPlace<'a> {
         }
     }
 
+    /// Fails unless a holder of `key` began the conversion, and so chose the key that it leads to.
+    pub fn ensure_begun_with(&self, key: &Key) -> Result<(), Error> {
+        if self.journal.iter().all(|journal| journal.is_vouched_for_by(key)) { Ok(()) } else { Err(Error::BadJournal) }
+    }
+
     fn ensure_possible(&self) -> Result<(), Error> {
         let (vault, is_vault) = (self.vault, self.vault.exists()?);
         match self.conversion {

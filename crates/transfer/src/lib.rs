@@ -20,8 +20,7 @@ mod tally;
 mod writers;
 
 pub use browse::{Row, Source, list};
-pub use end::is_within;
-pub use erase::remove_key;
+pub use erase::{ensure_removable, remove_key};
 pub use error::{Cause, Error, Problem};
 pub use exchange::{export, import};
 pub use in_place::{InPlace, Keys, State};
