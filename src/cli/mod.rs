@@ -1,17 +1,25 @@
 //! The two command lines.
 
+mod browse;
 mod check;
+mod exchange;
 mod exit;
 mod fstab;
+mod in_place;
 mod init;
+mod key;
 mod known_keys;
 mod lending;
 mod mount;
 mod mount_args;
 mod mount_point;
+mod moving;
 mod passwd;
+mod recipient;
+mod rekey;
 mod run;
 mod secret;
+mod slot;
 mod status;
 mod target;
 mod terminal;
@@ -45,6 +53,17 @@ enum Command {
     Passwd(passwd::Passwd),
     RecoveryCode(passwd::ShowRecoveryCode),
     Check(check::Check),
+    Encrypt(in_place::Encrypt),
+    Decrypt(in_place::Decrypt),
+    Import(exchange::Import),
+    Export(exchange::Export),
+    Ls(browse::Ls),
+    Cat(browse::Cat),
+    #[command(subcommand)]
+    Slot(slot::SlotCommand),
+    #[command(subcommand)]
+    Key(key::KeyCommand),
+    Rekey(rekey::Rekey),
     Grant(lending::Grant),
     Revoke(lending::Revoke),
 }
@@ -62,6 +81,15 @@ impl Command {
             Self::Passwd(command) => command.run(),
             Self::RecoveryCode(command) => command.run(),
             Self::Check(command) => command.run(),
+            Self::Encrypt(command) => command.run(),
+            Self::Decrypt(command) => command.run(),
+            Self::Import(command) => command.run(),
+            Self::Export(command) => command.run(),
+            Self::Ls(command) => command.run(),
+            Self::Cat(command) => command.run(),
+            Self::Slot(command) => command.run(),
+            Self::Key(command) => command.run(),
+            Self::Rekey(command) => command.run(),
             Self::Grant(command) => command.run(),
             Self::Revoke(command) => command.run(),
         }

@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
 use cipher::{Iv1998, Key, KeyId, MasterKey, Passphrase, PassphraseError, RecoveryCode, RecoveryError, Suite};
-use vault::SlotId;
+use vault::{Keyring, SlotId};
 use zeroize::Zeroizing;
 
 use super::target::Target;
@@ -162,6 +162,10 @@ impl Secret {
     }
 
     pub fn open(&self, target: &Target) -> Result<Opened> {
+        self.open_among(target, || target.keyring())
+    }
+
+    pub fn open_among(&self, target: &Target, keyring: impl FnOnce() -> Result<Keyring>) -> Result<Opened> {
         if self.recovery {
             let key = self.source.retrying(|| self.read_recovery_code(), |error| error.is::<exit::Exit>())?;
             // A user of a shared mount cannot look at the store. The daemon then checks.
@@ -172,7 +176,7 @@ impl Secret {
             }
             return Ok(Opened { key, slot: None, passphrase: None });
         }
-        let keyring = target.keyring()?;
+        let keyring = keyring()?;
         target.explain(keyring.ensure_usable())?;
         if !self.identity.is_empty() {
             let candidates = target.explain(keyring.open_with_identities(&read_identities(&self.identity)?))?;

@@ -37,9 +37,12 @@ pub struct Vault {
 }
 
 impl Vault {
+    /// Fails while a conversion is unfinished, so that no mount or command works on half of the files.
     pub fn open(path: &Path) -> Result<Self, Error> {
         let vault = Self::any_directory(path)?;
-        if vault.exists()? { Ok(vault) } else { vault.ensure_finished().and(Err(Error::NotAVault)) }
+        let exists = vault.exists()?;
+        vault.ensure_finished()?;
+        if exists { Ok(vault) } else { Err(Error::NotAVault) }
     }
 
     /// A directory that need not be a vault: the 1998 suite stores nothing beside the files.
