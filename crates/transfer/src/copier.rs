@@ -159,7 +159,8 @@ impl<'a> Copier<'a> {
         let (already_there, mut applied) = (landing.present.len() as u64, Ok(()));
         if already_there == 0 {
             let (folder, name) = landing.missing.remove(0);
-            let habits = Habits { passes_on_acls: self.twin(folder)?.passes_on_acls, remote: self.remote };
+            let habits =
+                Habits { passes_on_acls: self.twin(folder)?.passes_on_acls, remote: self.remote, is_final: true };
             let made;
             (made, applied) = self.in_twin(folder, |dir| original.copy_into((dir, &name), habits, tally))?;
             landing.present.push((folder, made));

@@ -140,7 +140,7 @@ impl Mover<'_> {
             tally.advance(node.bytes());
         } else {
             let name = PlainName::new(number.to_string().as_bytes()).expect("digits");
-            let habits = Habits { passes_on_acls: false, remote: copier.remote };
+            let habits = Habits { passes_on_acls: false, remote: copier.remote, is_final: false };
             let (copy, applied) = original.copy_into((self.incoming(), &name), habits, tally)?;
             applied?;
             unnamed = Some((name, copy));

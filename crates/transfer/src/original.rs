@@ -28,6 +28,8 @@ pub(crate) struct Habits {
     pub passes_on_acls: bool,
     /// A failed write may show only in `fsync`, and `syncfs` may not reach the server.
     pub remote: bool,
+    /// They stay there, and whoever finds one takes it to be whole.
+    pub is_final: bool,
 }
 
 /// Owner, mode, times and extended attributes.
@@ -132,6 +134,9 @@ impl<'a> Payload<'a> {
     }
 }
 
+/// A copy, and the outcome of giving it its metadata.
+type Copied = Result<(Found, Result<(), Cause>), Cause>;
+
 pub(crate) struct Original<'a> {
     tree: &'a Tree,
     pub payload: Payload<'a>,
@@ -165,33 +170,40 @@ impl<'a> Original<'a> {
         })
     }
 
-    /// Makes a copy, and returns it with the outcome of giving it the metadata. After an error there is no copy.
-    pub fn copy_into(
-        &self,
-        (dir, name): (Dir, &PlainName),
-        habits: Habits,
-        tally: &Tally,
-    ) -> Result<(Found, Result<(), Cause>), Cause> {
+    /// After an error there is no copy.
+    pub fn copy_into(&self, (dir, name): (Dir, &PlainName), habits: Habits, tally: &Tally) -> Copied {
         let attr = self.metadata.attr;
         let backing = match &self.payload {
             Payload::Symlink(target) => dir.make_symlink(name, target)?,
             Payload::Special => dir.make_node(name, attr.kind, PRIVATE, attr.rdev)?,
-            Payload::File(content) => {
-                let (backing, file) = dir.create_file(name, PRIVATE)?;
-                let (made, mut copy) = (Found { backing, attr }, Content::create(dir.tree, file));
-                let copied = content.copy_to(&mut copy, |bytes| tally.advance(bytes)).and_then(|()| {
-                    ensure_unchanged(&attr, &self.tree.entry(content.file.as_fd(), None).attr()?)?;
-                    if habits.remote { Ok(retry_on_intr(|| fs::fsync(&copy.file))?) } else { Ok(()) }
-                });
-                copied.inspect_err(|_| _ = dir.remove(name, &made))?;
-                return Ok((
-                    made,
-                    self.metadata.apply(dir.tree.entry(copy.file.as_fd(), None), habits.passes_on_acls, tally),
-                ));
-            }
+            Payload::File(content) => return self.copy_file(content, (dir, name), habits, tally),
         };
         let applied = self.metadata.apply(dir.entry(&backing), habits.passes_on_acls, tally);
         Ok((Found { backing, attr }, applied))
+    }
+
+    fn copy_file(&self, content: &Content, (dir, name): (Dir, &PlainName), habits: Habits, tally: &Tally) -> Copied {
+        let attr = self.metadata.attr;
+        let fill = |copy: &mut Content| {
+            content.copy_to(copy, |bytes| tally.advance(bytes))?;
+            ensure_unchanged(&attr, &self.tree.entry(content.file.as_fd(), None).attr()?)?;
+            if habits.remote {
+                retry_on_intr(|| fs::fsync(&copy.file))?;
+            }
+            Ok(self.metadata.apply(dir.tree.entry(copy.file.as_fd(), None), habits.passes_on_acls, tally))
+        };
+        // Where the store can, a file gets its name last, so that a kill leaves no part of one.
+        if let Some(Ok(file)) = (habits.is_final && !habits.remote).then(|| dir.create_unnamed_file(PRIVATE)) {
+            let mut copy = Content::create(dir.tree, file);
+            let applied = fill(&mut copy)?;
+            let backing = dir.link(name, dir.tree.entry(copy.file.as_fd(), None))?;
+            return Ok((Found { backing, attr }, applied));
+        }
+        let (backing, file) = dir.create_file(name, PRIVATE)?;
+        let made = Found { backing, attr };
+        let applied =
+            fill(&mut Content::create(dir.tree, file)).inspect_err(|_: &Cause| _ = dir.remove(name, &made))?;
+        Ok((made, applied))
     }
 
     /// Whether `found` is of the same kind and holds the same.
