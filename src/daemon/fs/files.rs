@@ -168,7 +168,11 @@ impl Call<'_> {
         if drop_set_id {
             self.drop_set_id(&opened.node)?;
         }
+        // The kernel appends at the size that it remembers, which would overwrite what someone else has added.
+        let policy = &self.mount.policy;
+        let seeks_end = flags.0 & libc::O_APPEND != 0 && policy.outside_changes && !policy.write_back;
         self.changing(opened, |fd, file| {
+            let offset = if seeks_end { file.size() } else { offset };
             self.tree.change(fd, file, |file, io, buffer| file.write(io, buffer, offset, data))
         })?;
         // After a write through its cache the kernel sends an fsync of its own.
