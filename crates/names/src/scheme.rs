@@ -114,12 +114,13 @@ impl<'a> Names<'a> {
             }
         }
         let Some(side) = self.side_file_of(backing) else { return Ok(Decoded::Foreign) };
-        if side == *backing {
-            return Ok(Decoded::SideFile);
-        }
         let side_copy = text.ends_with(SIDE_SUFFIX);
         let belongs = |sealed: &Vec<u8>| sealed.len() > SIV_LEN && text.starts_with(stand_in(sealed).as_bytes());
         let sealed = read_side(if side_copy { backing } else { &side })?;
+        // Side files get deleted with their directory, so the name alone is not proof. A crash leaves one blank.
+        if side == *backing && sealed.as_ref().is_some_and(|sealed| sealed.iter().all(|&byte| byte == 0)) {
+            return Ok(Decoded::SideFile);
+        }
         Ok(match sealed.filter(belongs).and_then(|sealed| self.open(&sealed)) {
             Some(_) if side_copy => Decoded::SideFile,
             Some((tag, name)) => Decoded::Entry { tag, name, copy: text.len() > STAND_IN_LEN },

@@ -11,6 +11,8 @@ use crate::{Buffer, Geometry, Io, Offset, PagedFile, Result, Seek, Store, StoreO
 const PAGES_PER_READ: u64 = 256;
 /// How many pages `open` reads to learn a damaged file's id.
 const SAMPLE_PAGES: usize = 64;
+/// How long it looks for them, so that opening a huge file of garbage does not read all of it.
+const SAMPLE_READS: usize = 64;
 
 /// How much may be given up to make a file whole.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -24,11 +26,14 @@ pub enum Mend {
 /// A stored page that is not all zeros, with its id and header if it authenticates.
 type Found = (u64, Option<(FileId, PageHeader)>);
 
-/// Calls `visit` with each of the first `pages` pages that is not a hole, until it returns false.
-fn scan(io: Io, buffer: &mut Buffer, pages: u64, mut visit: impl FnMut(Found) -> bool) -> Result<()> {
+/// Calls `visit` with each of the first `pages` pages that is not a hole, until it returns false or `reads` are used up.
+fn scan(io: Io, buffer: &mut Buffer, pages: u64, reads: usize, mut visit: impl FnMut(Found) -> bool) -> Result<()> {
     let mut cipher: Option<(FileId, FileCipher)> = None;
     let mut next = 0;
-    while next < pages {
+    for _ in 0..reads {
+        if next == pages {
+            break;
+        }
         let Some(data) = io.store.find(StoreOffset::of(next), Seek::Data)? else { break };
         let batch = data.whole_pages().min(pages)..pages.min(data.whole_pages() + PAGES_PER_READ);
         let stored = buffer.take((batch.end - batch.start) as usize * PAGE_LEN);
@@ -77,7 +82,7 @@ pub(crate) fn sample(
     last_page: Option<(FileId, PageHeader)>,
 ) -> Result<Option<(FileId, bool)>> {
     let (mut votes, mut valid) = (Votes::default(), 0);
-    scan(io, buffer, last, |(page, opened)| {
+    scan(io, buffer, last, SAMPLE_READS, |(page, opened)| {
         if let Some((id, header)) = opened {
             votes.add(page, id, header);
             valid += 1;
@@ -155,7 +160,7 @@ impl Survey {
             return Ok((survey, votes));
         }
         let (pages, mut next) = (stored_len.whole_pages(), 0);
-        scan(io, buffer, pages, |(page, opened)| {
+        scan(io, buffer, pages, usize::MAX, |(page, opened)| {
             survey.zero.add(next..page);
             next = page + 1;
             let Some((id, header)) = opened else {

@@ -28,7 +28,7 @@ impl Dir<'_> {
         }
     }
 
-    fn write_side_file(self, side: &SideFile) -> Result<()> {
+    pub(crate) fn write_side_file(self, side: &SideFile) -> Result<()> {
         let name = side.name.as_c_str();
         if sys::read_small(self.fd, name, SideFile::MAX_LEN)?.as_ref() == Some(&side.contents) {
             return Ok(());
@@ -120,17 +120,14 @@ impl Dir<'_> {
         Ok(())
     }
 
-    /// Runs `call`, which takes away `victim`, and deals with the side files that `victim` leaves or holds.
+    /// Runs `call`, which takes away `victim`, and again if only side files were in its way.
     fn displacing(self, victim: &Found, call: impl Fn() -> rustix::io::Result<()>) -> Result<()> {
-        let target = self.entry(&victim.backing).last_use_of_target(&victim.attr);
-        match call() {
+        Ok(match call() {
             Err(Errno::NOTEMPTY | Errno::EXIST) if access::as_daemon(|| self.clear_leftovers(&victim.backing))? => {
-                call()?
+                call()
             }
-            result => result?,
-        }
-        target.inspect(|side| self.tree.discard_target(side));
-        Ok(())
+            result => result,
+        }?)
     }
 
     /// Empties a directory that holds only side files. Anything else in it, even unreadable, is left alone.
@@ -162,7 +159,17 @@ impl Dir<'_> {
             Some(victim) if flags.contains(RenameFlags::EXCHANGE) => {
                 call(&victim.backing, flags).map(|()| victim.backing.clone())?
             }
-            Some(victim) => to.displacing(victim, || call(&victim.backing, flags)).map(|()| victim.backing.clone())?,
+            Some(victim) => {
+                let replace = || match call(&victim.backing, flags) {
+                    // rclone will not rename over a directory, even an empty one.
+                    Err(Errno::EXIST) if self.tree.vault.medium().remote => {
+                        sys::remove(to.fd, victim.backing.as_c_str(), AtFlags::REMOVEDIR)?;
+                        call(&victim.backing, flags)
+                    }
+                    result => result,
+                };
+                to.displacing(victim, replace).map(|()| victim.backing.clone())?
+            }
             None => {
                 let make = |backing: &BackingName| match call(backing, flags) {
                     // The store lacks the flag, and the name was free a moment ago.

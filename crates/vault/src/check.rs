@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use names::Escaped;
+use names::{BackingName, Escaped};
 use page_cache::Mend;
 use parking_lot::Mutex;
 use rustix::fs::{FileType, Mode};
@@ -62,6 +62,7 @@ struct Checker<'a> {
     tree: &'a Tree,
     report: Mutex<Report>,
     linked_inodes: Mutex<HashSet<u64>>,
+    used_targets: Mutex<HashSet<BackingName>>,
     progress: &'a (dyn Fn(u64) + Sync),
 }
 
@@ -83,7 +84,8 @@ impl Tree {
 
     /// Reads everything, and repairs what it can if the tree is writable. `progress` gets the size of each file.
     pub fn check(&self, progress: &(dyn Fn(u64) + Sync)) -> Result<Report, Error> {
-        let checker = Checker { tree: self, report: Mutex::default(), linked_inodes: Mutex::default(), progress };
+        let (report, linked_inodes, used_targets) = Default::default();
+        let checker = Checker { tree: self, report, linked_inodes, used_targets, progress };
         checker.check_top()?;
         self.walk(&|path, visit| {
             let unreadable =
@@ -103,6 +105,10 @@ impl Tree {
             !report.findings.iter().any(|finding| matches!(finding.problem, Problem::Unreadable { .. }));
         if self.options.writable && saw_everything {
             self.finish_recovery()?;
+        }
+        // Whatever is still damaged or hidden may be a symlink that needs one.
+        if self.options.writable && report.findings.iter().all(|finding| finding.repaired) {
+            self.discard_targets_except(&checker.used_targets.into_inner())?;
         }
         Ok(report)
     }
@@ -148,7 +154,7 @@ impl Checker<'_> {
             }
             FileType::Symlink => match entry.target() {
                 Err(Fault::DamagedTarget) => self.found(path, Problem::DamagedSymlink, false),
-                target => drop(target?),
+                target => self.used_targets.lock().extend(target.and(entry.target_side_file())?),
             },
             _ => {}
         }

@@ -2,12 +2,16 @@
 
 use std::io::IoSlice;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering;
 
 use names::BackingName;
 use page_cache::{Buffer, Io, Mend, Offset, PagedFile, Survey};
-use rustix::fs::OFlags;
+use rustix::fs::{AtFlags, OFlags};
 
 use crate::{Attr, Result, Tree, sys};
+
+/// Each costs a pass over the pages that are left. The last copy keeps any more, for the next repair.
+const MAX_RESCUED_FILES: usize = 16;
 
 /// A file's directory and its name there.
 pub type Place<'a> = (BorrowedFd<'a>, &'a BackingName);
@@ -104,20 +108,35 @@ impl Tree {
         Ok(())
     }
 
-    /// Keeps pages that authenticate under another id as a conflict copy of the file.
-    fn rescue(&self, file: &OwnedFd, (dir, name): Place, survey: &Survey, attr: &Attr) -> Result<()> {
+    /// Keeps pages that authenticate under other ids as conflict copies of the file, one for each id.
+    fn rescue(&self, file: &OwnedFd, place: Place, survey: &Survey, attr: &Attr) -> Result<()> {
+        let mut copy = self.copy_foreign_pages(file, place, survey, attr)?;
+        for _ in 1..MAX_RESCUED_FILES {
+            let survey = self.survey(&copy)?;
+            let rest = survey.has_foreign_pages().then(|| self.copy_foreign_pages(&copy, place, &survey, attr));
+            let rest = rest.transpose()?;
+            self.mend(&copy, None, Mend::Repair)?;
+            let Some(rest) = rest else { break };
+            copy = rest;
+        }
+        Ok(())
+    }
+
+    fn copy_foreign_pages(&self, file: &OwnedFd, (dir, name): Place, survey: &Survey, attr: &Attr) -> Result<OwnedFd> {
         let stem = &name.as_bytes()[..name.as_bytes().len().min(220)];
         let name = BackingName::new([stem, format!(" (rescued {:08x})", rand::random::<u32>()).as_bytes()].concat())?;
         let create = || sys::open(dir, name.as_c_str(), OFlags::RDWR | OFlags::CREATE | OFlags::EXCL, attr.mode);
-        let copy = self.entry(dir, None).insisting(rustix::fs::Mode::RWXU, create)?;
+        let (dir, bits) = (self.entry(dir, None), rustix::fs::Mode::RWXU);
+        let copy = dir.insisting(bits, create)?;
+        self.rescues.fetch_add(1, Ordering::SeqCst);
         let _ = self.entry(copy.as_fd(), None).set_owner(Some(attr.uid), Some(attr.gid));
-        survey.rescue_foreign_pages(self.io(file), &copy)?;
-        rustix::io::retry_on_intr(|| rustix::fs::fsync(&copy))?;
-        self.entry(dir, None).sync_directory()?;
-        // One round keeps the commonest other id. Pages of yet more files stay in the copy, as damage.
-        if !self.survey(&copy)?.has_foreign_pages() {
-            self.mend(&copy, None, Mend::Repair)?;
-        }
-        Ok(())
+        let fill = || {
+            survey.rescue_foreign_pages(self.io(file), &copy)?;
+            rustix::io::retry_on_intr(|| rustix::fs::fsync(&copy))?;
+            dir.sync_directory()
+        };
+        // On a full disk, each attempt would otherwise leave one more damaged file.
+        fill().inspect_err(|_| _ = dir.insisting(bits, || sys::remove(dir.fd, name.as_c_str(), AtFlags::empty())))?;
+        Ok(copy)
     }
 }

@@ -4,13 +4,14 @@
 //! found through a table that a listing builds.
 
 use std::collections::{HashMap, HashSet};
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use names::{BackingName, Decoded, DirTag, PlainName, SideFile};
 use parking_lot::Mutex;
-use rustix::fs::{FileType, Mode};
+use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::Errno;
 
 use crate::{Attr, Entry, Fault, Result, Tree, sys};
@@ -33,11 +34,13 @@ pub(crate) struct Learned {
     /// The conflict copies that need each side file.
     pub copies: HashMap<BackingName, Vec<BackingName>>,
     fresh_until: Instant,
+    /// The tree's count when the listing began.
+    rescues: u64,
 }
 
 impl Learned {
     fn new(tag: DirTag) -> Self {
-        Self { tag, table: HashMap::new(), copies: HashMap::new(), fresh_until: Instant::now() + FRESH_FOR }
+        Self { tag, table: HashMap::new(), copies: HashMap::new(), fresh_until: Instant::now() + FRESH_FOR, rescues: 0 }
     }
 }
 
@@ -96,6 +99,11 @@ impl<'a> Dir<'a> {
         self.tree.entry(self.fd, None)
     }
 
+    /// As [`Entry::pin`], even if this directory may not be searched.
+    pub fn pin_regardless(self, backing: &BackingName) -> Result<OwnedFd> {
+        self.itself().insisting(Mode::XUSR, || sys::open(self.fd, backing.as_c_str(), OFlags::PATH, Mode::empty()))
+    }
+
     pub(crate) fn probe(self, backing: BackingName) -> Result<Option<Found>> {
         match self.entry(&backing).attr() {
             Err(Fault::Os(Errno::NOENT)) => Ok(None),
@@ -104,7 +112,15 @@ impl<'a> Dir<'a> {
     }
 
     pub fn find(self, name: &PlainName) -> Result<Option<Found>> {
-        let under = |tag| self.probe(self.tree.names().encode(tag, name)?.backing);
+        let under = |tag| -> Result<_> {
+            let encoded = self.tree.names().encode(tag, name)?;
+            let found = self.probe(encoded.backing)?;
+            // A sync client can bring back an entry without its side file. What is saved there would not be listed.
+            if let Some(side) = encoded.side.filter(|_| found.is_some() && self.tree.options.writable) {
+                let _ = self.write_side_file(&side);
+            }
+            Ok(found)
+        };
         let likely = self.index.known().map_or(self.index.derived, |known| known.tag);
         if let Some(found) = under(likely)? {
             return Ok(Some(found));
@@ -127,13 +143,20 @@ impl<'a> Dir<'a> {
         if !self.tree.names().has_tags() {
             return Ok(Arc::new(Learned::new(self.index.derived)));
         }
-        let fresh = |known: &Arc<Learned>| !self.tree.options.outside_changes || Instant::now() < known.fresh_until;
+        let fresh = |known: &Arc<Learned>| {
+            (!self.tree.options.outside_changes || Instant::now() < known.fresh_until)
+                && known.rescues == self.tree.rescues.load(Ordering::SeqCst)
+        };
         self.index.known().filter(fresh).map_or_else(|| Ok(self.list_and_learn()?.1), Ok)
     }
 
     fn decode(self, backing: &BackingName) -> Result<Decoded> {
         self.tree.names().decode(backing, |side| {
-            self.itself().insisting(Mode::XUSR, || sys::read_small(self.fd, side.as_c_str(), SideFile::MAX_LEN))
+            match self.itself().insisting(Mode::XUSR, || sys::read_small(self.fd, side.as_c_str(), SideFile::MAX_LEN)) {
+                // That costs one name, not the directory.
+                Err(Fault::Os(Errno::ACCESS)) => Ok(None),
+                contents => contents,
+            }
         })
     }
 
@@ -152,7 +175,7 @@ impl<'a> Dir<'a> {
     }
 
     fn list_and_learn(self) -> Result<(Listing, Arc<Learned>)> {
-        let (started, names) = (Instant::now(), self.tree.names());
+        let (started, rescues, names) = (Instant::now(), self.tree.rescues.load(Ordering::SeqCst), self.tree.names());
         let (mut listing, mut decoded) = (Listing::default(), Vec::new());
         for raw in sys::read_dir(&self.itself().open_listing()?)? {
             match self.decode(&raw.name)? {
@@ -160,6 +183,8 @@ impl<'a> Dir<'a> {
                     decoded.push((tag, copy, Listed { name, backing: raw.name, kind: raw.kind, ino: raw.ino }));
                 }
                 Decoded::SideFile => listing.side_files.push(raw.name),
+                // A long name that was deleted a moment ago.
+                Decoded::Foreign if matches!(sys::stat(self.fd, raw.name.as_c_str()), Err(Errno::NOENT)) => {}
                 Decoded::Foreign => listing.foreign.push(raw.name),
             }
         }
@@ -194,6 +219,7 @@ impl<'a> Dir<'a> {
                 listing.entries.push(listed);
             }
         }
+        learned.rescues = rescues;
         learned.fresh_until = started + FRESH_FOR.max(started.elapsed() * RELIST_SHARE);
         Ok((listing, slot.insert(Arc::new(learned)).clone()))
     }

@@ -9,7 +9,7 @@ use cipher::{Key, Purpose};
 use data_encoding::HEXLOWER;
 use names::BackingName;
 use parking_lot::Mutex;
-use rustix::fs::{self, AtFlags, Mode};
+use rustix::fs::{self, AtFlags, Mode, StatxFlags};
 
 use crate::{Result, Vault, access, sys};
 
@@ -92,7 +92,9 @@ impl Markers {
             return Ok(());
         }
         let dead = std::mem::take(&mut self.files.lock().dead);
-        sync_and_remove(vault, &dead)?;
+        if !dead.is_empty() {
+            sync_and_remove(vault, &dead)?;
+        }
         self.suspect_since.store(NEVER, Ordering::SeqCst);
         if self.troubled.load(Ordering::SeqCst) {
             self.note_unsettled();
@@ -107,8 +109,11 @@ impl Markers {
 }
 
 pub(crate) fn sync_and_remove(vault: &Vault, markers: &[BackingName]) -> Result<()> {
-    let Some(meta) = vault.meta_dir()?.filter(|_| !markers.is_empty()) else { return Ok(()) };
     rustix::io::retry_on_intr(|| fs::syncfs(vault))?;
+    if markers.is_empty() {
+        return Ok(());
+    }
+    let Some(meta) = vault.meta_dir()? else { return Ok(()) };
     for marker in markers {
         sys::if_present(sys::remove(&meta, marker.as_c_str(), AtFlags::empty()))?;
     }
@@ -123,9 +128,15 @@ fn marker_name(key: &Key, nonce: &str, binding: &[u8]) -> String {
 fn binding(vault: &Vault) -> Result<Vec<u8>> {
     let machine = std::fs::read("/etc/machine-id").unwrap_or_default();
     let place = if vault.medium().stable_inodes {
-        sys::stat(vault, c"")?.st_ino.to_string().into_bytes()
+        format!("{}{}", sys::stat(vault, c"")?.st_ino, birth(vault).unwrap_or_default()).into_bytes()
     } else {
         fs::readlink(sys::proc_path(vault.as_fd(), c""), Vec::new())?.into_bytes()
     };
     Ok([machine.trim_ascii(), b"\0", &place].concat())
+}
+
+fn birth(vault: &Vault) -> Option<String> {
+    let stat = fs::statx(vault, c"", AtFlags::EMPTY_PATH, StatxFlags::BTIME).ok()?;
+    let tells = vault.medium().reuses_inodes && StatxFlags::from_bits_retain(stat.stx_mask).contains(StatxFlags::BTIME);
+    tells.then(|| format!(" {}.{:09}", stat.stx_btime.tv_sec, stat.stx_btime.tv_nsec))
 }

@@ -7,10 +7,14 @@ pub struct Medium {
     pub remote: bool,
     /// An inode number names one file for as long as it exists.
     pub stable_inodes: bool,
+    /// A new directory often gets the number of one just deleted, and only its time of birth tells them apart.
+    pub reuses_inodes: bool,
 }
 
 impl Medium {
     pub fn of(fd: impl AsFd) -> rustix::io::Result<Self> {
+        const EXT4: u32 = 0xef53;
+        const XFS: u32 = 0x5846_5342;
         const FUSE: u32 = 0x6573_5546;
         const NFS: u32 = 0x6969;
         const CEPH: u32 = 0x00c3_6400;
@@ -23,6 +27,7 @@ impl Medium {
         Ok(Self {
             remote: matches!(magic, FUSE | NFS | CEPH | PLAN9 | CIFS | SMB2),
             stable_inodes: !matches!(magic, FUSE | CIFS | SMB2 | FAT | EXFAT),
+            reuses_inodes: matches!(magic, EXT4 | XFS),
         })
     }
 }

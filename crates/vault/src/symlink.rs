@@ -1,5 +1,8 @@
 //! Symlink targets, and the side files of those that are too long for a symlink.
+//!
+//! A side file outlives its symlink, since a sync client or a merge may have copied that. Repair collects them.
 
+use std::collections::HashSet;
 use std::os::fd::{AsFd, OwnedFd};
 
 use names::{BackingName, StoredTarget};
@@ -7,7 +10,7 @@ use rustix::fs::{self, AtFlags, Mode};
 use rustix::io::{Errno, retry_on_intr};
 
 use crate::layout::targets_name;
-use crate::{Attr, Entry, Fault, Result, Tree, access, sys};
+use crate::{Entry, Fault, Result, Tree, access, sys};
 
 impl Tree {
     fn targets_dir(&self, create: bool) -> Result<Option<OwnedFd>> {
@@ -35,8 +38,20 @@ impl Tree {
         make(&stored.link).inspect_err(|_| self.discard_target(&name))
     }
 
+    pub(crate) fn discard_targets_except(&self, used: &HashSet<BackingName>) -> Result<()> {
+        let Some(dir) = self.targets_dir(false)? else { return Ok(()) };
+        let is_side_file = |name: &&BackingName| self.names().target_side_file(name.as_bytes()).is_some();
+        let names = sys::names_in(dir)?;
+        names
+            .iter()
+            .filter(is_side_file)
+            .filter(|name| !used.contains(name))
+            .for_each(|name| self.discard_target(name));
+        Ok(())
+    }
+
     /// A side file that stays behind costs only its space.
-    pub(crate) fn discard_target(&self, side: &BackingName) {
+    fn discard_target(&self, side: &BackingName) {
         access::as_daemon(|| {
             if let Ok(Some(dir)) = self.targets_dir(false) {
                 let _ = sys::remove(dir, side.as_c_str(), AtFlags::empty());
@@ -67,9 +82,8 @@ impl Entry<'_> {
         }
     }
 
-    /// The side file that is left over when this entry goes.
-    pub(crate) fn last_use_of_target(self, attr: &Attr) -> Option<BackingName> {
-        let link = (attr.kind.is_symlink() && attr.nlink == 1).then(|| self.link_text().ok())??;
-        self.tree.names().target_side_file(&link)
+    /// The side file that this symlink needs.
+    pub(crate) fn target_side_file(self) -> Result<Option<BackingName>> {
+        Ok(self.tree.names().target_side_file(&self.link_text()?))
     }
 }

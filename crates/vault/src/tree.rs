@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::AtomicU64;
 
 use cipher::{Key, Suite};
 use names::{BackingName, Names};
@@ -31,6 +32,8 @@ pub struct Tree {
     buffers: Mutex<Vec<Buffer>>,
     /// How many names did not authenticate, by the inode of their directory.
     pub(crate) foreign: Mutex<HashMap<u64, usize>>,
+    /// Counts the copies that mending has made. Each outdates what was learned about some directory.
+    pub(crate) rescues: AtomicU64,
 }
 
 /// What is left of a tree whose key is wiped.
@@ -38,12 +41,14 @@ pub struct Tree {
 pub struct Closing {
     vault: Vault,
     marker: Option<BackingName>,
+    /// Renames, deletions and the suites without markers need the sync too.
+    was_writable: bool,
 }
 
 impl Closing {
     /// Syncs the store and removes the tree's marker.
     pub fn finish(self) -> Result<()> {
-        marker::sync_and_remove(&self.vault, self.marker.as_slice())
+        if self.was_writable { marker::sync_and_remove(&self.vault, self.marker.as_slice()) } else { Ok(()) }
     }
 }
 
@@ -67,6 +72,7 @@ impl Vault {
             root,
             buffers: Mutex::default(),
             foreign: Mutex::default(),
+            rescues: AtomicU64::new(0),
         })
     }
 }
@@ -136,6 +142,6 @@ impl Tree {
 
     /// Wipes the key and every plaintext buffer. A tree that is merely dropped leaves its marker, as a crash does.
     pub fn close(self) -> Closing {
-        Closing { vault: self.vault, marker: self.markers.into_own() }
+        Closing { vault: self.vault, marker: self.markers.into_own(), was_writable: self.options.writable }
     }
 }

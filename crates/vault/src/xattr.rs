@@ -28,6 +28,12 @@ impl Entry<'_> {
         Ok((!plain).then(|| names::sealed_attribute_name(&self.tree.key, name)))
     }
 
+    /// rclone has no attributes. It says so for directories, but gives `EIO` for files.
+    fn explain(self, errno: Errno) -> Errno {
+        let list_top = || fs::listxattr(sys::proc_path(self.tree.root_fd(), c""), &mut [0u8; 0]);
+        if errno == Errno::IO && list_top() == Err(Errno::OPNOTSUPP) { Errno::OPNOTSUPP } else { errno }
+    }
+
     // The calls below follow a path only where its last step is the link in /proc.
 
     fn raw_get(self, name: &[u8]) -> rustix::io::Result<Vec<u8>> {
@@ -35,7 +41,8 @@ impl Entry<'_> {
         retry_on_intr(|| match self.name.is_empty() {
             true => fs::getxattr(&path, name, spare_capacity(&mut value)),
             false => fs::lgetxattr(&path, name, spare_capacity(&mut value)),
-        })?;
+        })
+        .map_err(|errno| self.explain(errno))?;
         Ok(value)
     }
 
@@ -45,7 +52,7 @@ impl Entry<'_> {
             true => fs::listxattr(&path, spare_capacity(&mut list)),
             false => fs::llistxattr(&path, spare_capacity(&mut list)),
         });
-        match listed {
+        match listed.map_err(|errno| self.explain(errno)) {
             Ok(_) | Err(Errno::OPNOTSUPP | Errno::NOSYS) => Ok(list),
             Err(errno) => Err(errno),
         }
@@ -65,7 +72,8 @@ impl Entry<'_> {
         Ok(retry_on_intr(|| match self.name.is_empty() {
             true => fs::setxattr(&path, name, value, flags),
             false => fs::lsetxattr(&path, name, value, flags),
-        })?)
+        })
+        .map_err(|errno| self.explain(errno))?)
     }
 
     pub fn remove_attribute(self, name: &[u8]) -> Result<()> {
@@ -77,6 +85,7 @@ impl Entry<'_> {
         retry_on_intr(
             || if self.name.is_empty() { fs::removexattr(&path, name) } else { fs::lremovexattr(&path, name) },
         )
+        .map_err(|errno| self.explain(errno))
     }
 
     /// Every attribute that opens, and the backing names of those that are damaged.

@@ -29,6 +29,8 @@ impl Call<'_> {
         // The root is every key's, and on a shared mount a listing depends on who asks.
         let cacheable =
             !self.node.is_root() && !self.mount.policy.outside_changes && self.mount.policy.sharing.is_none();
+        // Mending may add a copy with rescued pages.
+        let cacheable = cacheable && !self.tree.is_recovering();
         let flags =
             if cacheable { FopenFlags::FOPEN_CACHE_DIR | FopenFlags::FOPEN_KEEP_CACHE } else { FopenFlags::empty() };
         Ok((self.mount.handles.insert(handle), flags))

@@ -1,6 +1,6 @@
 //! Mending after a crash: at once for a file that is used, and in the background for the rest.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use names::{Escaped, PlainName};
 use page_cache::Mend;
 use rustix::io::Errno;
-use vault::{Fault, Result};
+use vault::{Attr, Fault, Listed, Result};
 
 use super::call::Call;
 use super::descriptors::Access;
@@ -28,11 +28,11 @@ impl Call<'_> {
             return Ok(false);
         }
         // Not under the node's lock: reading a large file whole must not hold up its `stat` or rename.
-        let place = self.with_link(&opened.node, |_, place| {
-            Ok(place.and_then(|(dir, name)| Some((dir.try_clone_to_owned().ok()?, name.clone()))))
-        })?;
-        let mended =
-            self.tree.mend(fd, place.as_ref().map(|(dir, name)| (std::os::fd::AsFd::as_fd(dir), name)), Mend::Crash)?;
+        let link = opened.node.state.lock().links.last().map(|link| (link.parent.clone(), link.name.clone()));
+        let mended = match &link {
+            Some((parent, name)) => self.with_dir(parent, |dir| self.tree.mend(fd, Some((dir.fd, name)), Mend::Crash)),
+            None => self.tree.mend(fd, None, Mend::Crash),
+        }?;
         content.surveyed = true;
         let Some(file) = mended else { return Ok(false) };
         content.loaded = Some((file, Instant::now()));
@@ -56,7 +56,22 @@ impl Call<'_> {
         names.iter().rev().map(PlainName::as_os_str).collect()
     }
 
-    fn scan_file(&self, node: &Arc<Node>, attr: &vault::Attr) -> Result<()> {
+    /// Counts a lookup, even in a directory that its owner may not search. The node then keeps a descriptor.
+    fn reach(&self, parent: &Arc<Node>, listed: &Listed) -> Result<(Arc<Node>, Attr)> {
+        match self.register_listed(parent, listed) {
+            Err(Fault::Os(Errno::ACCESS)) => self.with_dir(parent, |dir| {
+                let _entries = parent.directory.as_ref().map(|directory| directory.entries.read());
+                let fd = dir.pin_regardless(&listed.backing)?;
+                let attr = self.tree.entry(fd.as_fd(), None).attr()?;
+                let (node, _) = self.view.nodes.register(Some((parent, &listed.backing)), &attr)?;
+                self.adopt(&node, fd, Access::Path);
+                Ok((node, attr))
+            }),
+            registered => registered.map(|(node, _, attr)| (node, attr)),
+        }
+    }
+
+    fn scan_file(&self, node: &Arc<Node>, attr: &Attr) -> Result<()> {
         let opened = Opened::new(node);
         let fd = self.descriptor(node, Access::Read)?;
         let mut content = opened.file.content.write();
@@ -109,7 +124,7 @@ impl Mount {
             let entries = listing.map(|listing| listing.entries).map_err(|fault| note(Err(fault))).unwrap_or_default();
             for listed in entries.iter().filter(|listed| listed.kind.is_dir() || listed.kind.is_file()) {
                 note(self.step(view, |call| {
-                    let (node, _, attr) = call.register_listed(&dir, listed)?;
+                    let (node, attr) = call.reach(&dir, listed)?;
                     if node.kind.is_dir() {
                         pending.push(node);
                         return Ok(());
