@@ -46,7 +46,7 @@ fn one_sessions_expiry_ends_its_open_files_and_nobody_elses() {
         let mut other = Shell::new(scene);
         other.ok(format!("{UNLOCK}; exec 7< v/dir/file; {UNLOCK} --timeout 300ms"));
         eventually("the other key expires", || scene.status()["holders"].as_array().unwrap().len() == 1);
-        other.sh("read line <&7").fails_with(NO_KEY);
+        other.sh("head -c1 <&7").fails_with(NO_KEY);
         assert_eq!(scene.ok("cat v/dir/file"), "secret");
     });
 }
@@ -61,6 +61,7 @@ fn waiting_calls_hold_no_thread_can_be_interrupted_and_go_on_after_an_unlock() {
         assert_eq!(editor.sh("timeout 0.3 cat v/dir/file").code, 124);
         assert_eq!(editor.sh("timeout -s KILL 0.3 cat v/dir/file").code, 137);
         editor.ok("for n in $(seq 40); do cat v/dir/file >> seen & done");
+        until_waiting(scene, 40);
         editor.start("trap 'true' WINCH; echo saved >&7; wait; wait");
         until_waiting(scene, 41);
         scene.ok(format!("kill -WINCH {}; sleep 0.2", editor.pid()));

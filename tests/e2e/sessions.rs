@@ -137,7 +137,7 @@ fn run_gives_the_key_to_descendants_across_setsid_and_to_nobody_else() {
         scene.ok("echo > go");
         eventually("the last descendant has gone", || scene.status()["state"] == "locked");
         assert_eq!(scene.ok("cat seen"), "secret");
-        assert_eq!(shell.sh("cryptfs run --passfile pw v -- no-such-program").fails_with("cannot run"), 127);
+        assert_eq!(shell.sh("cryptfs run --passfile pw v -- ./no-such-program").fails_with("cannot run"), 127);
         // A session that has the key passes it on without a passphrase.
         assert_eq!(shell.ok(format!("{UNLOCK} 2>/dev/null; cryptfs run v -- setsid -w cat v/dir/file")), "secret");
     });
