@@ -25,7 +25,7 @@ impl Client {
     /// `None` if no daemon of the mount's owner listens.
     pub fn find(mount: &MountInfo) -> Result<Option<Self>> {
         let sockets = std::fs::read("/proc/net/unix").context("cannot list sockets")?;
-        let prefix = socket_prefix(&mount.device);
+        let prefix = socket_prefix(mount);
         let text = String::from_utf8_lossy(&sockets);
         let names = text.lines().filter_map(|line| line.rsplit_once(" @")).map(|(_, name)| name);
         let names: std::collections::BTreeSet<_> = names.filter(|name| name.starts_with(&prefix)).collect();

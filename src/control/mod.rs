@@ -10,14 +10,19 @@ use cipher::{KeyId, Suite};
 pub use client::Client;
 use serde::{Deserialize, Serialize};
 
+use crate::mounts::MountInfo;
 pub use crate::process::Pid;
 
 pub const MAX_REQUEST_LEN: usize = 64 * 1024;
 const MAX_REPLY_LEN: usize = 16 * 1024 * 1024;
 
 /// The start of the abstract socket's name. A random end keeps other users from taking the name first.
-pub(crate) fn socket_prefix(device: &str) -> String {
-    format!("cryptfs/{device}/")
+///
+/// The device alone is not enough: the kernel gives it to the next mount while the last one's daemon still syncs.
+pub(crate) fn socket_prefix(mount: &MountInfo) -> String {
+    // FNV-1a, which is the same in every build.
+    let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    format!("cryptfs/{}/{:016x}/", mount.device, mount.source.bytes().fold(0xcbf2_9ce4_8422_2325, step))
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]

@@ -86,7 +86,7 @@ async fn serve(
     let mut session = mount_vault(&mount, &settings)?;
     let info = MountInfo::find(&settings.mount_point)?.context("the new mount is not in the mount table")?;
     let daemon = Arc::new(Daemon { settings, mount: mount.clone(), finish: Notify::new() });
-    tokio::spawn(server::listen(daemon.clone(), &info.device)?);
+    tokio::spawn(server::listen(daemon.clone(), &info)?);
     if let Some(logind) = logind {
         tokio::spawn(logind.follow(mount.clone()));
     }

@@ -19,6 +19,7 @@ use tokio::time::timeout;
 use super::Daemon;
 use super::requests::Peer;
 use crate::control::{MAX_REQUEST_LEN, Request, frame, socket_prefix};
+use crate::mounts::MountInfo;
 use crate::process::Pid;
 
 const MAX_CONNECTIONS_PER_USER: usize = 32;
@@ -26,8 +27,8 @@ const MAX_CONNECTIONS_PER_USER: usize = 32;
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// Binds the socket, and returns the task that serves it.
-pub fn listen(daemon: Arc<Daemon>, device: &str) -> Result<impl Future<Output = ()> + use<>> {
-    let name = format!("{}{:016x}", socket_prefix(device), rand::random::<u64>());
+pub fn listen(daemon: Arc<Daemon>, mount: &MountInfo) -> Result<impl Future<Output = ()> + use<>> {
+    let name = format!("{}{:016x}", socket_prefix(mount), rand::random::<u64>());
     let listener =
         std::os::unix::net::UnixListener::bind_addr(&std::os::unix::net::SocketAddr::from_abstract_name(name)?)?;
     listener.set_nonblocking(true)?;

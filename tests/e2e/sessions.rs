@@ -225,7 +225,7 @@ fn the_control_socket_ignores_other_users_and_survives_nonsense() {
         assert!(exchange(b"\xff\xff\xff\xff").contains("longer than"));
         assert!(exchange(b"\x02\0\0\0{]").contains("does not know"));
 
-        let address = SocketAddr::from_abstract_name(format!("{prefix}0")).unwrap();
+        let address = SocketAddr::from_abstract_name(format!("{name}0")).unwrap();
         let impostor = crate::harness::as_user(crate::harness::BOB, || UnixListener::bind_addr(&address).unwrap());
         scene.ok(UNLOCK);
         assert_eq!(impostor.accept().unwrap().0.read(&mut [0; 1]).unwrap(), 0);
