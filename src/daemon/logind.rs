@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, anyhow};
 use futures_util::StreamExt;
 use zbus::message::Type;
 use zbus::{Connection, MatchRule, Message, MessageStream, OwnedFd, OwnedObjectPath, OwnedVariant};
@@ -50,7 +50,8 @@ impl Logind {
             anyhow::Ok(logind)
         };
         let connected = tokio::time::timeout(PATIENCE, connect).await.map_err(anyhow::Error::from).flatten();
-        connected.map(Some).context("--lock-on needs logind on the system bus; start it, or use --idle instead")
+        let unreachable = |error| anyhow!("--lock-on needs logind on the system bus ({error}). Use --idle instead");
+        connected.map(Some).map_err(unreachable)
     }
 
     /// logind's unique name on the bus.
@@ -85,6 +86,10 @@ impl Logind {
 
     async fn react(&mut self, signal: &Message, mount: &Arc<Mount>) -> Result<()> {
         let (header, body) = (signal.header(), signal.body());
+        // logind broadcasts. The bus checks the sender of those, but lets anyone address a signal to this connection.
+        if header.destination().is_some() {
+            return Ok(());
+        }
         let locks_screen =
             match (header.interface().map(|name| name.as_str()), header.member().map(|name| name.as_str())) {
                 (Some(MANAGER), Some("PrepareForSleep")) if self.events.contains(&LockOn::Sleep) => {
