@@ -55,7 +55,9 @@ impl Source {
             return checked(line).context("--extpass");
         }
         if self.prompts() {
-            return checked(Passphrase::new(Zeroizing::new(rpassword::prompt_password(prompt)?).as_bytes()));
+            let typed = Zeroizing::new(rpassword::prompt_password(prompt).context("cannot ask at the terminal")?);
+            ensure!(!typed.is_empty(), exit::with(exit::WRONG_SECRET, "nothing was typed"));
+            return checked(Passphrase::new(typed.as_bytes()));
         }
         // Not through std's buffer, which would keep a copy and take the lines after this one.
         let mut input = File::from(std::io::stdin().as_fd().try_clone_to_owned()?);
@@ -77,7 +79,8 @@ impl Source {
     /// A passphrase to protect a key with. A prompt asks for it twice.
     pub fn read_new(&self, allow_short: bool) -> Result<Passphrase> {
         let attempt = || {
-            let passphrase = self.read("New passphrase: ")?;
+            let rule = if allow_short { String::new() } else { format!(" ({MIN_CHARACTERS} characters or more)") };
+            let passphrase = self.read(&format!("New passphrase{rule}: "))?;
             let characters = passphrase.characters();
             if characters < MIN_CHARACTERS && !allow_short {
                 let advice = "Four or five random words do well; --allow-short-passphrase overrides this";
@@ -89,6 +92,7 @@ impl Source {
             if self.prompts() && self.read("Repeat it: ")?.expose_secret() != passphrase.expose_secret() {
                 return Err(exit::with(1, "the two passphrases differ"));
             }
+            point_out_invisible(&passphrase);
             Ok(passphrase)
         };
         self.retrying(attempt, |error| error.is::<exit::Exit>())
@@ -104,6 +108,16 @@ impl Source {
             ));
         }
         Ok(Key::new(Suite::Cryptfs1998, MasterKey::from_1998(&passphrase, iv)?)?)
+    }
+}
+
+/// Editors and pasting add such characters unnoticed.
+fn point_out_invisible(passphrase: &Passphrase) {
+    let text = passphrase.expose_secret();
+    if text != text.trim()
+        || text.chars().any(|letter| letter.is_control() || (letter.is_whitespace() && letter != ' '))
+    {
+        tell("Note: this passphrase has a space at one end or an invisible character, which counts as part of it.");
     }
 }
 
@@ -185,7 +199,8 @@ impl Secret {
         }
         let attempt = || {
             let passphrase = self.source.read(&format!("Passphrase for {}: ", shown(&target.path)))?;
-            let (slot, key) = target.explain(keyring.open_with_passphrase(&passphrase))?;
+            let opened = keyring.open_with_passphrase(&passphrase).inspect_err(|_| point_out_invisible(&passphrase));
+            let (slot, key) = target.explain(opened)?;
             Ok(Opened { key, slot: Some(slot), passphrase: Some(passphrase) })
         };
         self.source.retrying(attempt, |error| matches!(error.downcast_ref(), Some(vault::Error::WrongPassphrase)))
