@@ -1,12 +1,13 @@
 //! `-o a,b=c`, as /etc/fstab, mount(8) and pam_mount give options.
 
-use std::ffi::OsString;
+use std::ffi::{CString, OsString};
 use std::os::unix::ffi::OsStringExt;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser};
 use fuser::MountOption;
 use names::Escaped;
+use nix::unistd::{self, User};
 
 use super::{MountArgs, exit};
 
@@ -45,7 +46,7 @@ pub fn parse(mut arguments: Vec<OsString>) -> Result<MountArgs> {
     let command = MountArgs::command();
     let lenient = command.clone().ignore_errors(true).try_get_matches_from(&arguments).ok();
     let lists = lenient.iter().flat_map(|matches| matches.get_many::<OsString>("options")).flatten();
-    let (mut long_options, mut kernel_options, mut read_only) = (Vec::new(), Vec::new(), false);
+    let (mut long_options, mut kernel_options, mut read_only, mut user) = (Vec::new(), Vec::new(), false, None);
     for option in lists.flat_map(|list| split(list.as_encoded_bytes())) {
         let (name, value) = option.split_at(option.iter().position(|&byte| byte == b'=').unwrap_or(option.len()));
         let name = Escaped(name.trim_ascii()).to_string().to_lowercase();
@@ -55,6 +56,7 @@ pub fn parse(mut arguments: Vec<OsString>) -> Result<MountArgs> {
             "exec" => kernel_options.retain(|option| *option != MountOption::NoExec),
             "noexec" => kernel_options.push(MountOption::NoExec),
             "sync" => kernel_options.push(MountOption::Sync),
+            "setuid" => user = Some(String::from_utf8_lossy(value.get(1..).unwrap_or_default()).into()),
             _ if IGNORED.contains(&name.as_str()) || name.starts_with("x-") => {}
             _ if command.get_arguments().any(|known| known.get_long() == Some(&long) && !known.is_hide_set()) => {
                 long_options.push(OsString::from_vec([b"--", long.as_bytes(), value].concat()));
@@ -74,8 +76,22 @@ pub fn parse(mut arguments: Vec<OsString>) -> Result<MountArgs> {
     let start = arguments.len().min(1);
     arguments.splice(start..start, long_options);
     let mut parsed = MountArgs::parse_from(arguments);
-    parsed.kernel_options = kernel_options;
+    (parsed.kernel_options, parsed.user) = (kernel_options, user);
     Ok(parsed)
+}
+
+/// What mount.fuse3 does for `setuid=`. It is not run where `mount.fuse.cryptfs` is installed.
+pub fn become_user(name: &str) -> Result<()> {
+    let user =
+        User::from_name(name)?.ok_or_else(|| exit::with(exit::USAGE, format!("-o setuid: there is no user {name}")))?;
+    if user.uid != unistd::getuid() {
+        unistd::initgroups(&CString::new(name)?, user.gid)
+            .and_then(|()| unistd::setgid(user.gid))
+            .and_then(|()| unistd::setuid(user.uid))
+            .context("-o setuid needs root")?;
+    }
+    // A change of user resets this.
+    Ok(crate::sys::forbid_inspection()?)
 }
 
 /// Splits at commas, but not after a backslash or inside double quotes.

@@ -14,6 +14,7 @@ use super::terminal::{self, quoted, shown, tell};
 /// Create a vault in a new or empty directory
 #[derive(clap::Args)]
 pub struct Init {
+    /// The directory that is to hold the ciphertext
     vault: PathBuf,
     #[command(flatten)]
     new: NewVault,

@@ -2,6 +2,7 @@
 
 mod browse;
 mod check;
+mod doctor;
 mod exchange;
 mod exit;
 mod fstab;
@@ -19,6 +20,7 @@ mod recipient;
 mod rekey;
 mod run;
 mod secret;
+mod service;
 mod slot;
 mod status;
 mod target;
@@ -43,16 +45,21 @@ pub struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Init(init::Init),
+    Mount(mount_args::Forwarded),
     Unlock(unlock::Unlock),
     Lock(unlock::Lock),
     Run(run::Run),
     #[command(hide = true)]
     RunKeeper(run::Keeper),
     Status(status::Status),
+    #[command(alias = "umount")]
     Unmount(unmount::Unmount),
     Passwd(passwd::Passwd),
     RecoveryCode(passwd::ShowRecoveryCode),
     Check(check::Check),
+    Doctor(doctor::Doctor),
+    #[command(subcommand)]
+    Service(service::ServiceCommand),
     Encrypt(in_place::Encrypt),
     Decrypt(in_place::Decrypt),
     Import(exchange::Import),
@@ -72,6 +79,7 @@ impl Command {
     fn run(self) -> anyhow::Result<()> {
         match self {
             Self::Init(command) => command.run(),
+            Self::Mount(command) => command.run(),
             Self::Unlock(command) => command.run(),
             Self::Lock(command) => command.run(),
             Self::Run(command) => command.run(),
@@ -81,6 +89,8 @@ impl Command {
             Self::Passwd(command) => command.run(),
             Self::RecoveryCode(command) => command.run(),
             Self::Check(command) => command.run(),
+            Self::Doctor(command) => command.run(),
+            Self::Service(command) => command.run(),
             Self::Encrypt(command) => command.run(),
             Self::Decrypt(command) => command.run(),
             Self::Import(command) => command.run(),

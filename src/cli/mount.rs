@@ -21,6 +21,9 @@ use crate::daemon::{self, Policy, Settings, Sharing};
 use crate::mounts::real_path;
 
 pub fn run(args: MountArgs) -> Result<()> {
+    if let Some(user) = &args.user {
+        super::fstab::become_user(user)?;
+    }
     let path = real_path(&args.vault).with_context(|| shown(&args.vault))?;
     let mut places = Places::of(&args, path)?;
     if args.as_daemon {
@@ -87,11 +90,13 @@ pub fn run(args: MountArgs) -> Result<()> {
 pub fn locked(target: &Target) -> Result<Target> {
     mount_point::ensure_not_synced(&target.path, &target.path)?;
     daemon::check_fuse()?;
-    start_daemon(
-        std::env::current_exe()?.with_file_name("cryptfs-mount"),
-        ["--locked".into(), target.path.clone().into()],
-    )?;
+    start_daemon(program()?, ["--locked".into(), target.path.clone().into()])?;
     Target::find(&target.path)
+}
+
+/// The `cryptfs-mount` that was installed with this program.
+pub fn program() -> Result<PathBuf> {
+    Ok(std::env::current_exe()?.with_file_name("cryptfs-mount"))
 }
 
 impl MountArgs {

@@ -1,8 +1,11 @@
 //! The options of `cryptfs-mount`.
 
 use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
+use std::process::Command;
 
+use anyhow::{Context, Result};
 use cipher::{Iv1998, Suite};
 use fuser::MountOption;
 
@@ -43,7 +46,7 @@ pub struct MountArgs {
     /// Stay in the foreground, and log to standard error
     #[arg(long, short)]
     pub foreground: bool,
-    /// Options as in /etc/fstab: ro, noexec, nofail and the like, and any long option here without its dashes
+    /// Options as in /etc/fstab: ro, noexec, nofail, setuid=USER and the like, and any long option here without its dashes
     #[arg(short = 'o', value_name = "OPTIONS")]
     pub options: Vec<OsString>,
     /// cryptfs-1998 mounts any directory with the original cipher. A vault names its own suite, which must then match
@@ -78,4 +81,22 @@ pub struct MountArgs {
     _type: Option<String>,
     #[arg(skip)]
     pub kernel_options: Vec<MountOption>,
+    /// From `-o setuid=USER`.
+    #[arg(skip)]
+    pub user: Option<String>,
+}
+
+/// Mount a vault. The same as `cryptfs-mount`
+#[derive(clap::Args)]
+#[command(disable_help_flag = true)]
+pub struct Forwarded {
+    /// The vault, and whatever else cryptfs-mount takes
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+    arguments: Vec<OsString>,
+}
+
+impl Forwarded {
+    pub fn run(self) -> Result<()> {
+        Err(Command::new(super::mount::program()?).args(self.arguments).exec()).context("cannot run cryptfs-mount")
+    }
 }

@@ -30,8 +30,9 @@ const NOT_FOUND: i32 = 127;
 /// Run a command that has the key, as do all its descendants and nobody else
 #[derive(clap::Args)]
 pub struct Run {
-    /// Mounted locked first, if it is not mounted
+    /// The vault, or its mount point. If it is not mounted, it is mounted locked and stays so
     vault: PathBuf,
+    /// The program and its arguments
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
     #[command(flatten)]

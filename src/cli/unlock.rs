@@ -61,11 +61,29 @@ impl LifetimeArgs {
         let helper = self.on_expiry_run.clone().map(|command| Helper { command, environment });
         Lifetime { timeout: self.timeout, idle: self.idle, on_expiry: self.on_expiry, helper }
     }
+
+    /// The options again, for another command line.
+    pub fn arguments(&self) -> impl Iterator<Item = String> {
+        let time = |time| humantime::format_duration(time).to_string();
+        let values = [
+            ("timeout", self.timeout.map(time)),
+            ("idle", self.idle.map(time)),
+            ("on-expiry", self.on_expiry.map(value_name)),
+            ("on-expiry-run", self.on_expiry_run.clone()),
+        ];
+        values.into_iter().filter_map(|(name, value)| Some(format!("--{name}={}", value?)))
+    }
+}
+
+/// As it is typed on the command line.
+pub fn value_name(value: impl clap::ValueEnum) -> String {
+    value.to_possible_value().expect("no value is hidden").get_name().into()
 }
 
 /// Let this terminal, or all your programs, into a mounted vault
 #[derive(clap::Args)]
 pub struct Unlock {
+    /// The vault, or its mount point
     vault: PathBuf,
     /// Whom the key serves [default: as the vault was mounted]
     #[arg(long)]
@@ -150,6 +168,7 @@ pub fn announce(client: &Client, unlocked: &Unlocked, audience: Audience) {
 /// Wipe a mounted vault's keys from memory, even while its files are open
 #[derive(clap::Args)]
 pub struct Lock {
+    /// The vault, or its mount point
     vault: PathBuf,
     /// Drop only this session's key, and leave the other holders theirs
     #[arg(long)]

@@ -13,6 +13,7 @@ use crate::mounts::{MountInfo, source_text};
 /// Unmount a vault, and wait until everything is on the disk
 #[derive(clap::Args)]
 pub struct Unmount {
+    /// The vault, or its mount point
     vault: PathBuf,
     /// Lock and unmount even while programs use it. Their later calls fail
     #[arg(long)]
@@ -47,10 +48,12 @@ impl Unmount {
 
 fn unmount(mount: &MountInfo) -> Result<()> {
     let (path, quoted) = (shown(&mount.mount_point), quoted(&mount.mount_point));
+    let stands_inside = std::env::current_dir().is_ok_and(|dir| dir.starts_with(&mount.mount_point));
+    let leave = if stands_inside { "You are in it; leave: cd\n  " } else { "" };
     match mount.unmount(false) {
         Err(error) if error.kind() == std::io::ErrorKind::ResourceBusy => bail!(
             "{path} is in use, so it stays mounted and its files stay readable.\n  \
-             See who uses it:      fuser -vm {quoted}\n  \
+             {leave}See who uses it:      fuser -vm {quoted}\n  \
              Lock it regardless:   cryptfs lock {quoted}\n  \
              Unmount regardless:   cryptfs unmount --force {quoted}"
         ),

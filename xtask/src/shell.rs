@@ -50,7 +50,7 @@ pub fn run(command: &mut Command) -> Result<()> {
 
 /// What a command prints, trimmed.
 pub fn output(command: &mut Command) -> Result<String> {
-    let program = command.get_program().display().to_string();
+    let program = Path::new(command.get_program()).file_name().unwrap_or_default().display().to_string();
     let output = command.stdin(Stdio::inherit()).stderr(Stdio::inherit()).output();
     let output = output.with_context(|| format!("cannot run {program}"))?;
     ensure!(output.status.success(), "{program} failed ({})", output.status);

@@ -11,7 +11,7 @@ pub use attribute::{Attribute, open_attribute, seal_attribute, sealed_attribute_
 pub use conflict::{conflict_name, looks_like_conflict};
 pub use legacy::MAX_1998_NAME_LEN;
 pub use name::{BackingName, BadName, DirTag, Escaped, MAX_NAME_LEN, PlainName};
-pub use scheme::{Decoded, Encoded, Names, SideFile};
+pub use scheme::{Decoded, Encoded, MAX_BACKING_LEN, Names, SideFile};
 pub use target::{MAX_TARGET_LEN, StoredTarget};
 
 use data_encoding::BASE64URL_NOPAD as BASE64;

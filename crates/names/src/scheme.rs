@@ -6,7 +6,7 @@ use crate::{BASE64, BackingName, BadName, DirTag, MAX_NAME_LEN, PlainName, STAND
 
 const BLOCK: usize = 16;
 /// Leaves room for the text that sync clients add to a conflict copy.
-const MAX_BACKING_LEN: usize = 220;
+pub const MAX_BACKING_LEN: usize = 220;
 const SIDE_SUFFIX: &[u8] = b".name";
 
 /// The name encryption of one key.
