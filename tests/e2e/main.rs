@@ -1,7 +1,9 @@
 //! Tests through real mounts and the real command lines.
 
+mod conventions;
 mod damage;
 mod disk;
+mod doctor;
 mod exchange;
 mod expiry;
 mod fixtures;
@@ -10,12 +12,14 @@ mod harness;
 mod hostile_store;
 mod in_place;
 mod kills;
+mod lock_on;
 mod model;
 mod posix;
 mod power_cuts;
 mod remote_store;
 mod replicas;
 mod sample;
+mod service;
 mod sessions;
 mod several_keys;
 mod shared;
