@@ -27,7 +27,7 @@ pub fn can_run(available: bool, needs: &str) -> bool {
         assert!(std::env::var_os("CI").is_none(), "this test needs {needs}");
         // Not `eprintln!`, which the test runner would swallow.
         let test = std::thread::current().name().unwrap_or("a test").to_owned();
-        writeln!(std::io::stderr(), "SKIPPED {test}: it needs {needs}. `cargo xtask test` provides that").unwrap();
+        let _ = writeln!(std::io::stderr(), "SKIPPED {test}: it needs {needs}. `cargo xtask test` provides that");
     }
     available
 }
