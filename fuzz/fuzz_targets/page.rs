@@ -41,7 +41,9 @@ libfuzzer_sys::fuzz_target!(|input: (bool, u16, Vec<(u8, u16, &[u8])>)| {
     }
     let (io, buffer) = (Io { store: &store, key: key.content() }, &mut Buffer::default());
     for offset in (0..len.into()).step_by(3 * PAGE_LEN) {
-        assert!(read(io, offset, 100).iter().all(|bytes| *bytes == [FILL; 100][..bytes.len()]));
+        // Not past the true end: where junk was added, zeros lead up to it.
+        let wanted = 100.min(usize::from(len) - offset as usize);
+        assert!(read(io, offset, wanted).iter().all(|bytes| *bytes == [FILL; 100][..bytes.len()]));
     }
     let survey = Survey::of(io, buffer).unwrap();
     if survey.needs(Mend::Repair) {
