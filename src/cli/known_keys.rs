@@ -1,4 +1,4 @@
-//! The keys that this user has confirmed for each vault.
+//! The key that this user has confirmed for each vault.
 //!
 //! Anyone can wrap a key of their own to a public key and plant the slot. New files would then be theirs to read.
 
@@ -20,19 +20,24 @@ fn file() -> Result<PathBuf> {
     Ok(state.context("there is no home directory to keep confirmed keys in; set HOME")?.join("cryptfs/known-keys"))
 }
 
-fn known(vault: &Path) -> Result<Vec<KeyId>> {
+fn known(vault: &Path) -> Result<Option<KeyId>> {
     let path = file()?;
     let text = match std::fs::read_to_string(&path) {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => String::new(),
         text => text.with_context(|| format!("cannot read {}", shown(&path)))?,
     };
+    Ok(newest(&text, &shown(vault)))
+}
+
+/// Only the newest counts: whoever a rekey has shut out could plant the older key again.
+fn newest(text: &str, vault: &str) -> Option<KeyId> {
     let entries =
         text.trim_start_matches('\u{feff}').lines().filter_map(|line| line.trim().split_once(char::is_whitespace));
-    Ok(entries.filter(|(_, path)| path.trim() == shown(vault).trim()).filter_map(|(key, _)| key.parse().ok()).collect())
+    entries.rev().filter(|(_, path)| path.trim() == vault.trim()).find_map(|(key, _)| key.parse().ok())
 }
 
 pub fn remember(vault: &Path, key: KeyId) -> Result<()> {
-    if known(vault)?.contains(&key) {
+    if known(vault)? == Some(key) {
         return Ok(());
     }
     let path = file()?;
@@ -56,17 +61,17 @@ pub fn choose(
     let (ids, known): (Vec<_>, _) = (candidates.iter().map(|(_, key)| key.id()).collect(), known(vault)?);
     let listed = ids.iter().map(KeyId::to_string).collect::<Vec<_>>().join(" and ");
     let refuse = |why: String| exit::with(exit::WRONG_SECRET, why);
-    let chosen = match (accept, known.iter().rev().find(|key| ids.contains(key)), &ids[..]) {
+    let chosen = match (accept, known.filter(|key| ids.contains(key)), &ids[..]) {
         (Some(Some(named)), ..) if ids.contains(&named) => named,
         (Some(Some(named)), ..) => {
             return Err(refuse(format!(
                 "the identity opens key {listed}, not {named}. Someone may have planted that slot"
             )));
         }
-        (_, Some(confirmed), _) => *confirmed,
-        (Some(None), _, [only]) if known.is_empty() => *only,
+        (_, Some(confirmed), _) => confirmed,
+        (Some(None), _, [only]) if known.is_none() => *only,
         _ => {
-            if !known.is_empty() {
+            if known.is_some() {
                 tell(
                     "The key is not the one that you confirmed before. Either the vault was rekeyed, or someone planted a slot.",
                 );
@@ -83,4 +88,17 @@ pub fn choose(
     };
     remember(vault, chosen)?;
     Ok(candidates.into_iter().find(|(_, key)| key.id() == chosen).expect("chosen among them"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_newest_key_of_a_vault_is_trusted() {
+        let [old, new, other] = ["1", "a", "3"].map(|digit| digit.repeat(32));
+        let text = format!("\u{feff}{old} /my vault\r\n\r\n{}  /my vault \r\n{other} /other", new.to_uppercase());
+        assert_eq!(newest(&text, "/my vault"), new.parse().ok());
+        assert_eq!(newest(&text, "/my"), None);
+    }
 }

@@ -48,8 +48,9 @@ impl Passwd {
             Some((label, Opener::Passphrase { kdf, .. })) => (label, Some(*kdf)),
             _ => ("", None),
         };
-        let slot =
-            Slot::for_passphrase(&opened.key, label, &self.new.read()?, self.kdf.choose(opened.key.suite(), before))?;
+        let new = self.new.read()?;
+        super::slot::ensure_unused(&keyring, &new, Some(opened.key.id()))?;
+        let slot = Slot::for_passphrase(&opened.key, label, &new, self.kdf.choose(opened.key.suite(), before))?;
         let unreadable =
             keyring.slots().find(|(_, slot)| matches!(slot, Err(vault::Error::DamagedSlot { .. }))).map(|(id, _)| id);
         let stored = match old.first().map(|(id, _)| *id).or(unreadable.filter(|_| keyring.slots().count() == 1)) {
