@@ -9,6 +9,7 @@ use std::time::{Duration, SystemTime};
 use cipher::{KeyId, Suite};
 pub use client::Client;
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 use crate::mounts::MountInfo;
 pub use crate::process::Pid;
@@ -20,9 +21,8 @@ const MAX_REPLY_LEN: usize = 16 * 1024 * 1024;
 ///
 /// The device alone is not enough: the kernel gives it to the next mount while the last one's daemon still syncs.
 pub(crate) fn socket_prefix(mount: &MountInfo) -> String {
-    // FNV-1a, which is the same in every build.
-    let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-    format!("cryptfs/{}/{:016x}/", mount.device, mount.source.bytes().fold(0xcbf2_9ce4_8422_2325, step))
+    let hash = Sha256::digest(&mount.source);
+    format!("cryptfs/{}/{:016x}/", mount.device, u64::from_be_bytes(*hash.first_chunk().expect("32 bytes")))
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]

@@ -1,5 +1,6 @@
-//! `cargo xtask`: set-up, tests and packages. It does not link cryptfs, so that it builds in seconds.
+//! `cargo xtask`: set-up, tests, packages and benchmarks. It does not link cryptfs, so that it builds in seconds.
 
+mod bench;
 mod dist;
 mod mount;
 mod packages;
@@ -8,13 +9,14 @@ mod test;
 
 use clap::Parser;
 
-/// Set up, test and package cryptfs
+/// Set up, test, package and measure cryptfs
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
     Mount(mount::Mount),
     Test(test::Test),
     Dist(dist::Dist),
+    Bench(bench::Bench),
 }
 
 fn main() -> std::process::ExitCode {
@@ -22,6 +24,7 @@ fn main() -> std::process::ExitCode {
         Task::Mount(task) => task.run(),
         Task::Test(task) => task.run(),
         Task::Dist(task) => task.run(),
+        Task::Bench(task) => task.run(),
     };
     u8::from(outcome.inspect_err(|error| eprintln!("xtask: {error:#}")).is_err()).into()
 }
