@@ -46,7 +46,7 @@ fn one_sessions_expiry_ends_its_open_files_and_nobody_elses() {
         let mut other = Shell::new(scene);
         other.ok(format!("{UNLOCK}; exec 7< v/dir/file; {UNLOCK} --timeout 300ms"));
         eventually("the other key expires", || scene.status()["holders"].as_array().unwrap().len() == 1);
-        other.sh("head -c1 <&7").fails_with(NO_KEY);
+        other.sh("sh -c 'head -c1 <&7'").fails_with(NO_KEY);
         assert_eq!(scene.ok("cat v/dir/file"), "secret");
     });
 }

@@ -212,8 +212,8 @@ fn the_control_socket_ignores_other_users_and_survives_nonsense() {
     use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
     as_root(|scene| {
         scene.init("").mount("");
-        let prefix = format!("cryptfs/{}/", scene.ok("findmnt -no MAJ:MIN v").trim());
-        let name = scene.ok(format!("grep -om1 '{prefix}.*' /proc/net/unix"));
+        let pid = &scene.status()["pid"];
+        let name = scene.ok(format!("readlink /proc/{pid}/fd/* | grep ^socket | tr -dc '0-9\\n' | grep -wFf - /proc/net/unix | grep -om1 'cryptfs/.*'"));
         let exchange = |message: &[u8]| {
             let (mut stream, mut reply) =
                 (UnixStream::connect_addr(&SocketAddr::from_abstract_name(&name).unwrap()).unwrap(), Vec::new());

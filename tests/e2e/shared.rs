@@ -87,7 +87,7 @@ fn a_lent_key_works_until_it_is_revoked() {
 
         // Even with the file in the kernel's cache again.
         alice.ok("cryptfs revoke --user 2 v; cat v/dir/file");
-        bob.sh("head -c1 <&7").fails_with(NO_KEY);
+        bob.sh("sh -c 'head -c1 <&7'").fails_with(NO_KEY);
         assert_shut_out(&mut bob);
 
         alice.ok("cryptfs grant --user 2 --bypass-permissions v");
