@@ -140,8 +140,7 @@ fn pjdfstest_passes() {
         std::fs::write(scene.path("pjdfstest.toml"), include_str!("pjdfstest.toml")).unwrap();
         // It changes only its effective user, so root's key serves throughout.
         scene.ok(UNLOCK);
-        let report = scene.ok("mkdir -m 777 v/t; pjdfstest -c pjdfstest.toml -p $PWD/v/t");
-        println!("{report}");
-        assert!(report.contains(" 0 failed"), "{report}");
+        let report = scene.ok("mkdir -m 777 v/t elsewhere; pjdfstest -c pjdfstest.toml -p $PWD/v/t -s $PWD/elsewhere");
+        assert!(report.contains("Summary: 0 failed, 14 skipped, 384 passed"), "{report}");
     });
 }
