@@ -14,6 +14,7 @@ use super::terminal::{count, print, quoted, tell};
 /// Change a passphrase, or with --recovery reset a forgotten one
 #[derive(clap::Args)]
 pub struct Passwd {
+    /// The vault, or its mount point
     vault: PathBuf,
     #[command(flatten)]
     kdf: KdfArgs,
@@ -74,6 +75,7 @@ impl Passwd {
 /// Print the code that opens a vault without its passphrase
 #[derive(clap::Args)]
 pub struct ShowRecoveryCode {
+    /// The vault, or its mount point
     vault: PathBuf,
     #[command(flatten)]
     secret: Secret,
