@@ -124,6 +124,10 @@ fn links_special_files_and_inode_numbers() {
             );
             fs::remove_file(link).unwrap();
         }
+        if !volume.options.contains("1998") {
+            // A long target's side file stays until then, in case the symlink has been copied.
+            volume.scene.unmount().ok("cryptfs check --repair --passfile pw v");
+        }
         assert_eq!(volume.scene.unmount().ok("find v -path '*.targets/*'"), "");
     });
 }
