@@ -48,10 +48,12 @@ pub fn page_cache(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("page-cache");
     for suite in SUITES {
         let (key, store) = (Key::random(suite).unwrap(), OwnedFd::from(tempfile::tempfile().unwrap()));
-        let (io, mut file, mut buffer) = (Io { store: &store, key: key.content() }, PagedFile::empty(), Buffer::default());
+        let (io, mut file, mut buffer) =
+            (Io { store: &store, key: key.content() }, PagedFile::empty(), Buffer::default());
         file.write(io, &mut buffer, Offset(0), &vec![7; FILE_LEN]).unwrap();
         for len in [100, 128 << 10] {
-            let (data, mut offsets) = (vec![7; len], (0..FILE_LEN - len).step_by(len).map(|at| Offset(at as u64)).cycle());
+            let (data, mut offsets) =
+                (vec![7; len], (0..FILE_LEN - len).step_by(len).map(|at| Offset(at as u64)).cycle());
             group.throughput(Throughput::Bytes(len as u64));
             group.bench_function(BenchmarkId::new(format!("write-{len}"), suite), |bencher| {
                 bencher.iter(|| file.write(io, &mut buffer, offsets.next().unwrap(), &data).unwrap());

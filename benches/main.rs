@@ -5,7 +5,8 @@ mod mounted;
 
 use cipher::Suite;
 
-const SUITES: [Suite; 5] = [Suite::Identity, Suite::Aes256Gcm, Suite::XChaCha20Poly1305, Suite::AesCbc, Suite::Cryptfs1998];
+const SUITES: [Suite; 5] =
+    [Suite::Identity, Suite::Aes256Gcm, Suite::XChaCha20Poly1305, Suite::AesCbc, Suite::Cryptfs1998];
 
 criterion::criterion_group! {
     name = benches;

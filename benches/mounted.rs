@@ -58,6 +58,8 @@ fn measure(criterion: &mut Criterion, suite: Suite, root: &Path) {
     });
     group.throughput(Throughput::Elements(1));
     group.bench_function(BenchmarkId::new("create-delete", suite), |bencher| {
-        bencher.iter(|| fs::write(root.join("small"), &chunk[..8192]).and_then(|()| fs::remove_file(root.join("small"))).unwrap());
+        bencher.iter(|| {
+            fs::write(root.join("small"), &chunk[..8192]).and_then(|()| fs::remove_file(root.join("small"))).unwrap()
+        });
     });
 }

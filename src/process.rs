@@ -1,5 +1,7 @@
 //! What /proc says of other processes.
 
+use std::io::Read;
+
 use serde::{Deserialize, Serialize};
 
 /// A process or thread id.
@@ -16,6 +18,8 @@ pub struct Stat {
     pub session: SessionId,
     /// In clock ticks since boot.
     pub started: u64,
+    /// Where it last ran.
+    pub processor: usize,
 }
 
 /// The ids that file permissions are checked against.
@@ -38,7 +42,10 @@ impl Pid {
 
     /// A process chooses its own name, so the text may hold anything.
     pub fn read(self, file: &str) -> Option<String> {
-        std::fs::read(format!("/proc/{}/{file}", self.0)).ok().map(|bytes| String::from_utf8_lossy(&bytes).into())
+        // Room for all of it, since a file in /proc reports no size.
+        let mut bytes = Vec::with_capacity(4096);
+        std::fs::File::open(format!("/proc/{}/{file}", self.0)).ok()?.take(u64::MAX).read_to_end(&mut bytes).ok()?;
+        Some(String::from_utf8_lossy(&bytes).into())
     }
 
     pub fn session(self) -> Option<SessionId> {
@@ -57,6 +64,7 @@ impl Pid {
             parent: Self(number(1)? as u32),
             session: SessionId(number(3)? as u32),
             started: number(19)?,
+            processor: number(36)? as usize,
         })
     }
 

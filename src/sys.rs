@@ -72,3 +72,15 @@ pub async fn readable(fd: std::os::fd::BorrowedFd<'_>) -> std::io::Result<()> {
     let registered = unsafe { tokio::io::unix::AsyncFd::register_with_interest(fd, tokio::io::Interest::READABLE) }?;
     registered.readable().await.map(drop)
 }
+
+/// Makes this thread give way to every other on its processor. Without privileges there is no way back.
+pub fn take_idle_priority() -> bool {
+    const WHO_THREAD: libc::c_int = 1;
+    /// Class "best effort", level 4: what a normal thread has. Disk priority would otherwise follow the processor's.
+    const NORMAL_DISK_PRIORITY: libc::c_int = 2 << 13 | 4;
+    // SAFETY: both calls concern this thread's scheduling only, and the parameter outlives its call.
+    unsafe {
+        libc::syscall(libc::SYS_ioprio_set, WHO_THREAD, 0, NORMAL_DISK_PRIORITY);
+        libc::sched_setscheduler(0, libc::SCHED_IDLE, &std::mem::zeroed()) == 0
+    }
+}

@@ -37,7 +37,8 @@ impl Session {
         config.mount_options.extend(mount.policy.read_only.then_some(MountOption::RO));
         config.mount_options.extend(default_permissions.then_some(MountOption::DefaultPermissions));
         config.acl = if mount.policy.sharing.is_some() { SessionACL::All } else { SessionACL::Owner };
-        config.n_threads = Some((2 * std::thread::available_parallelism().map_or(1, usize::from)).clamp(8, 16));
+        let threads = (2 * std::thread::available_parallelism().map_or(1, usize::from)).clamp(8, 16);
+        config.n_threads = Some(threads);
 
         let features = Arc::new(OnceLock::new());
         let adapter = Adapter { mount: mount.clone(), default_permissions, features: features.clone() };
@@ -49,7 +50,7 @@ impl Session {
         })?;
         let _ =
             mount.kernel.set(Kernel::new(session.notifier(), *features.get().context("the kernel did not answer")?));
-        mount.pacer.start(session.as_fd().try_clone_to_owned()?)?;
+        mount.pacer.start(session.as_fd().try_clone_to_owned()?, threads)?;
         let (unmounter, (running, ended)) = (session.unmount_callable(), oneshot::channel());
         std::thread::Builder::new().name("session".into()).spawn(move || {
             if let Err(error) = session.run() {

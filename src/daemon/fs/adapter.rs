@@ -15,6 +15,8 @@ use super::call::{Answer, Call, Target, Ticket, errno};
 use super::entries::creation_mode;
 use super::kernel::{Features, negotiate};
 use super::{Mount, Pages};
+use crate::daemon::pacer::Source;
+use crate::process::Pid;
 
 const PAGE: u32 = 4096;
 
@@ -26,8 +28,8 @@ pub struct Adapter {
 
 impl Adapter {
     /// After a panic the dropped reply answers `EIO`, and the thread goes on.
-    fn paced(&self, handler: impl FnOnce() -> bool) {
-        self.mount.pacer.run(|| catch_unwind(AssertUnwindSafe(handler)).unwrap_or(true));
+    fn paced(&self, source: Source, handler: impl FnOnce() -> bool) {
+        self.mount.pacer.run(source, || catch_unwind(AssertUnwindSafe(handler)).unwrap_or(true));
     }
 
     fn serve_with<A, R>(
@@ -41,8 +43,13 @@ impl Adapter {
         A: ToOwned<Owned: Send + 'static> + ?Sized + 'static,
         R: Answer,
     {
+        let source = match target {
+            Target::ReadAhead(_) => Source::Pipeline,
+            _ if request.pid() == 0 => Source::Background,
+            _ => Source::Caller(Pid(request.pid())),
+        };
         // A thread that has set a call aside must return to fuser, which may have an interrupt to deliver for it.
-        self.paced(|| self.mount.serve(Ticket::new(request, target), false, argument, reply, work));
+        self.paced(source, || self.mount.serve(Ticket::new(request, target), false, argument, reply, work));
     }
 
     /// Replies with the result of `work`.
@@ -70,7 +77,7 @@ impl Adapter {
     }
 
     fn keyless(&self, work: impl FnOnce()) {
-        self.paced(|| {
+        self.paced(Source::Background, || {
             work();
             true
         });
@@ -114,9 +121,9 @@ impl Filesystem for Adapter {
         drop_set_id: bool,
         reply: ReplyAttr,
     ) {
-        // Only under --write-back do times come with a handle and without a size: they are the kernel's own.
+        // With a handle and without a size, it is the kernel storing the times that it has kept.
         let target = match handle {
-            Some(handle) if changes.size.is_none() && changes.mtime.is_some() => Target::WriteBack(handle),
+            Some(handle) if self.mount.policy.write_back && changes.size.is_none() => Target::WriteBack(handle),
             handle => handle.map_or(Target::Node(node), Target::Handle),
         };
         self.serve(req, target, &(), reply, move |call, ()| call.set_attr(changes, drop_set_id));

@@ -155,7 +155,6 @@ impl Mount {
                 return true;
             }
         }
-        let Some(reply) = reply.refuse(self, ticket.target) else { return true };
         match grant {
             Some(grant) if grant.is_waiting() && !matches!(ticket.target, Target::ReadAhead(_)) => {
                 let (mount, argument) = (self.clone(), argument.to_owned());
@@ -176,6 +175,7 @@ impl Mount {
                 false
             }
             _ => {
+                let Some(reply) = reply.refuse(self, ticket.target) else { return true };
                 self.keys.note_refusal(caller);
                 fail(reply, Errno::from_i32(libc::ENOKEY))
             }

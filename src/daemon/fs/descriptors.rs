@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
+use std::sync::mpsc::{SyncSender, sync_channel};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -10,6 +12,8 @@ use super::node::Node;
 
 /// Open files may use the whole budget, but there is little to gain from keeping more directories.
 const MAX_DIRECTORIES: usize = 4096;
+const MAX_CLOSING: usize = 64;
+const GATHER_FOR: Duration = Duration::from_micros(500);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Access {
@@ -42,11 +46,20 @@ impl Ledger {
 pub struct Descriptors {
     budget: usize,
     ledger: Mutex<Ledger>,
+    closer: SyncSender<Arc<OwnedFd>>,
 }
 
 impl Descriptors {
     pub fn new(budget: usize) -> Self {
-        Self { budget, ledger: Mutex::default() }
+        let (closer, doomed) = sync_channel(MAX_CLOSING);
+        std::thread::spawn(move || {
+            while doomed.recv().is_ok() {
+                // Waking for each one would cost the sender as much as closing it.
+                std::thread::sleep(GATHER_FOR);
+                doomed.try_iter().for_each(drop);
+            }
+        });
+        Self { budget, ledger: Mutex::default(), closer }
     }
 
     pub fn admit(self: &Arc<Self>, node: &Arc<Node>, fd: OwnedFd, access: Access) -> Descriptor {
@@ -74,6 +87,15 @@ impl Descriptors {
                 node.close_if_linked();
             }
         }
+    }
+}
+
+impl Descriptor {
+    /// For a deleted file. Its last `close` is where the store frees it, which takes longer than the rest of deleting.
+    pub fn close_in_background(self) {
+        let (fd, owner) = (self.fd.clone(), self.owner.clone());
+        drop(self);
+        let _ = owner.closer.try_send(fd);
     }
 }
 

@@ -192,7 +192,13 @@ impl NodeTable {
         let mut pending: smallvec::SmallVec<[_; 2]> = smallvec::smallvec![(id, lookups)];
         while let Some((id, lookups)) = pending.pop() {
             let Some(node) = self.release(id, lookups) else { continue };
-            let links = std::mem::take(&mut node.state.lock().links);
+            let (links, descriptor) = {
+                let state = &mut *node.state.lock();
+                (std::mem::take(&mut state.links), state.descriptor.take_if(|_| state.users == 0))
+            };
+            if let Some(descriptor) = descriptor.filter(|_| links.is_empty()) {
+                descriptor.close_in_background();
+            }
             for link in links {
                 if !self.stable_inodes {
                     let (by_name, key) = (&mut self.slots.lock().by_name, (link.parent.id, link.name.clone()));
