@@ -93,7 +93,8 @@ pub fn check_fuse() -> Result<()> {
         ),
         Ok(_) => {}
     }
-    let path = std::env::var_os("PATH").unwrap_or_default();
+    // mount(8) gives its helpers no PATH.
+    let path = std::env::var_os("PATH").unwrap_or("/bin:/usr/bin".into());
     let has_helper = std::env::split_paths(&path).any(|dir| dir.join("fusermount3").is_file());
     if !has_helper && !rustix::process::geteuid().is_root() {
         bail!("fusermount3 is not installed, or not on PATH. Install the fuse3 package");
