@@ -355,3 +355,15 @@ fn more_open_files_and_directories_than_the_daemon_has_descriptors() {
         assert_eq!(scene.ok("find v -type f | wc -l; rm -rf v/*; ls v"), "1491");
     });
 }
+
+#[test]
+fn a_file_with_many_names_is_reached_by_whichever_is_left() {
+    rootless(|scene| {
+        scene.init("").mount("").ok("mkdir v/d; echo linked > v/d/0");
+        (1..3000).for_each(|number| fs::hard_link(scene.path("v/d/0"), scene.path(format!("v/d/{number}"))).unwrap());
+        (0..3000)
+            .filter(|&number| number != 1234)
+            .for_each(|number| fs::remove_file(scene.path(format!("v/d/{number}"))).unwrap());
+        assert_eq!(scene.ok("cat v/d/1234; stat -c %h v/d/1234"), "linked\n1");
+    });
+}

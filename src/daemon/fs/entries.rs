@@ -155,7 +155,7 @@ impl Call<'_> {
     ) -> Result<()> {
         // Remote stores keep a deleted file that is still open under a hidden name.
         let is_cheap = !self.mount.vault.medium().remote && (is_replaced || found.attr.blocks <= MAX_PINNED_BLOCKS);
-        if state.descriptor.is_none() && state.links.len() <= 1 && (state.users > 0 || is_cheap) {
+        if state.descriptor.is_none() && !state.links.has_others() && (state.users > 0 || is_cheap) {
             match dir.entry(&found.backing).pin() {
                 Ok(fd) => state.descriptor = Some(self.mount.descriptors.admit(node, fd, Access::Path)),
                 Err(fault) if state.users > 0 => return Err(fault),

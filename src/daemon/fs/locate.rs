@@ -40,15 +40,18 @@ impl Call<'_> {
                 drop(state);
                 return work(self.tree.entry(fd.as_fd(), None), None);
             }
-            let link = state.links.last().ok_or(Errno::STALE)?;
+            let link = state.links.current().ok_or(Errno::STALE)?;
             // The parent is opened without this node's lock, so a rename may have moved the node meanwhile.
             let Some((_, dir)) = resolved.as_ref().filter(|(parent, _)| Arc::ptr_eq(parent, &link.parent)) else {
                 let parent = link.parent.clone();
-                let has_others = state.links.len() > 1;
+                let has_others = state.links.has_others();
                 drop(state);
                 match self.dir_fd(&parent) {
                     Err(Fault::Os(Errno::STALE)) if has_others => {
-                        node.state.lock().links.retain(|link| !Arc::ptr_eq(&link.parent, &parent))
+                        let links = &mut node.state.lock().links;
+                        if links.current().is_some_and(|link| Arc::ptr_eq(&link.parent, &parent)) {
+                            links.pop();
+                        }
                     }
                     dir => resolved = Some((parent, dir?)),
                 }

@@ -10,6 +10,7 @@ mod entries;
 mod files;
 mod handles;
 mod kernel;
+mod links;
 mod listing;
 mod locate;
 mod node;

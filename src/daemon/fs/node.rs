@@ -4,13 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use fuser::INodeNo;
-use names::BackingName;
 use parking_lot::{Mutex, RwLock};
 use rustix::fs::FileType;
-use smallvec::SmallVec;
 use vault::{Attr, DirIndex, Tree};
 
 use super::descriptors::Descriptor;
+use super::links::Links;
 use super::opened::OpenFile;
 
 pub struct Node {
@@ -24,8 +23,7 @@ pub struct Node {
 
 #[derive(Default)]
 pub struct NodeState {
-    /// The names that the kernel has seen, newest last.
-    pub links: SmallVec<[Link; 1]>,
+    pub links: Links,
     /// Without a link this is the only way to the entry, and is never closed.
     pub descriptor: Option<Descriptor>,
     pub open: Option<Arc<OpenFile>>,
@@ -44,29 +42,7 @@ pub struct Directory {
     pub entries: RwLock<()>,
     index: Mutex<Option<Arc<DirIndex>>>,
     /// How many links name this directory as their parent.
-    children: AtomicU32,
-}
-
-pub struct Link {
-    pub parent: Arc<Node>,
-    pub name: BackingName,
-}
-
-impl Link {
-    pub fn new(parent: &Arc<Node>, name: BackingName) -> Self {
-        parent.directory.iter().for_each(|directory| _ = directory.children.fetch_add(1, Ordering::SeqCst));
-        Self { parent: parent.clone(), name }
-    }
-
-    pub fn is(&self, parent: &Arc<Node>, name: &BackingName) -> bool {
-        Arc::ptr_eq(&self.parent, parent) && self.name == *name
-    }
-}
-
-impl Drop for Link {
-    fn drop(&mut self) {
-        self.parent.directory.iter().for_each(|directory| _ = directory.children.fetch_sub(1, Ordering::SeqCst));
-    }
+    pub children: AtomicU32,
 }
 
 impl Node {
@@ -84,7 +60,7 @@ impl Node {
     }
 
     pub fn parent(&self) -> Option<Arc<Node>> {
-        self.state.lock().links.last().map(|link| link.parent.clone())
+        self.state.lock().links.current().map(|link| link.parent.clone())
     }
 
     /// This node and the directories above it.
@@ -93,7 +69,7 @@ impl Node {
     }
 
     pub fn index(&self, tree: &Tree) -> Arc<DirIndex> {
-        let make = || Arc::new(tree.index(self.state.lock().links.last().map(|link| &link.name)));
+        let make = || Arc::new(tree.index(self.state.lock().links.current().map(|link| &link.name)));
         match &self.directory {
             Some(directory) => directory.index.lock().get_or_insert_with(make).clone(),
             None => make(),

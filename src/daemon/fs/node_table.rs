@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 use vault::{Attr, Listed, Result};
 
-use super::node::{Link, Node, NodeState};
+use super::node::{Node, NodeState};
 
 const VIEW_SHIFT: u32 = 56;
 pub const MAX_VIEWS: usize = 128;
@@ -136,8 +136,7 @@ impl NodeTable {
 
     fn add_link(&self, node: &Arc<Node>, parent: &Arc<Node>, name: &BackingName) -> Result<()> {
         let mut state = node.state.lock();
-        if let Some(known) = state.links.iter().rposition(|link| link.is(parent, name)) {
-            state.links[known..].rotate_left(1);
+        if state.links.is_current(parent, name) {
             if !self.stable_inodes && node.kind.is_dir() {
                 // Nothing tells whether the directory has been replaced since it was opened.
                 state.descriptor = None;
@@ -153,9 +152,9 @@ impl NodeTable {
             state = node.state.lock();
         }
         if node.kind.is_dir() {
-            state.links.clear();
+            state.links.pop();
         }
-        state.links.push(Link::new(parent, name.clone()));
+        state.links.insert(parent, name);
         Ok(())
     }
 
@@ -167,8 +166,8 @@ impl NodeTable {
         from: (&Arc<Node>, &BackingName),
         to: Option<(&Arc<Node>, &BackingName)>,
     ) {
-        state.links.retain(|link| !link.is(from.0, from.1));
-        state.links.extend(to.map(|(parent, name)| Link::new(parent, name.clone())));
+        state.links.remove(from.0, from.1);
+        to.into_iter().for_each(|(parent, name)| state.links.insert(parent, name));
         if !self.stable_inodes {
             let (by_name, old) = (&mut self.slots.lock().by_name, (from.0.id, from.1.clone()));
             if by_name.get(&old) == Some(&node.id) {
@@ -189,17 +188,17 @@ impl NodeTable {
 
     /// A directory stays while a node below it does, because that node is reached through it.
     pub fn forget(&self, id: INodeNo, lookups: u64) {
-        let mut pending: smallvec::SmallVec<[_; 2]> = smallvec::smallvec![(id, lookups)];
+        let mut pending = vec![(id, lookups)];
         while let Some((id, lookups)) = pending.pop() {
             let Some(node) = self.release(id, lookups) else { continue };
-            let (links, descriptor) = {
+            let (mut links, descriptor) = {
                 let state = &mut *node.state.lock();
                 (std::mem::take(&mut state.links), state.descriptor.take_if(|_| state.users == 0))
             };
             if let Some(descriptor) = descriptor.filter(|_| links.is_empty()) {
                 descriptor.close_in_background();
             }
-            for link in links {
+            while let Some(link) = links.pop() {
                 if !self.stable_inodes {
                     let (by_name, key) = (&mut self.slots.lock().by_name, (link.parent.id, link.name.clone()));
                     if by_name.get(&key) == Some(&id) {

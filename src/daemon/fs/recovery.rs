@@ -28,7 +28,7 @@ impl Call<'_> {
             return Ok(false);
         }
         // Not under the node's lock: reading a large file whole must not hold up its `stat` or rename.
-        let link = opened.node.state.lock().links.last().map(|link| (link.parent.clone(), link.name.clone()));
+        let link = opened.node.state.lock().links.current().map(|link| (link.parent.clone(), link.name.clone()));
         let mended = match &link {
             Some((parent, name)) => self.with_dir(parent, |dir| self.tree.mend(fd, Some((dir.fd, name)), Mend::Crash)),
             None => self.tree.mend(fd, None, Mend::Crash),
@@ -49,7 +49,7 @@ impl Call<'_> {
     fn plain_path(&self, node: &Arc<Node>) -> PathBuf {
         let name_of = |node: Arc<Node>| -> Option<PlainName> {
             let (parent, backing) =
-                node.state.lock().links.last().map(|link| (link.parent.clone(), link.name.clone()))?;
+                node.state.lock().links.current().map(|link| (link.parent.clone(), link.name.clone()))?;
             self.with_dir(&parent, |dir| dir.plain_name(&backing)).ok()?
         };
         let names: Vec<_> = node.lineage().filter_map(name_of).collect();

@@ -13,24 +13,16 @@ use crate::process::Pid;
 
 pub struct Companion {
     allowed: CpuSet,
-    load: OwnedFd,
     /// Ends the companion's wait for a request.
     bell: OwnedFd,
 }
 
 impl Companion {
     pub fn new() -> std::io::Result<Self> {
-        let (allowed, load) = (sched_getaffinity(None)?, std::fs::File::open("/proc/loadavg")?.into());
-        Ok(Self { allowed, load, bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)? })
-    }
-
-    /// Whether a processor would be idle with the caller and this thread on one.
-    pub fn has_room(&self) -> bool {
-        let mut text = [0; 64];
-        let len = rustix::io::pread(&self.load, &mut text, 0).unwrap_or(0);
-        let runnable =
-            std::str::from_utf8(&text[..len]).ok().and_then(|text| text.split([' ', '/']).nth(3)?.parse::<u32>().ok());
-        runnable.is_some_and(|runnable| runnable <= self.allowed.count())
+        Ok(Self {
+            allowed: sched_getaffinity(None)?,
+            bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+        })
     }
 
     /// Moves this thread to where `caller` last ran.

@@ -2,10 +2,11 @@
 //!
 //! Waking a thread on another processor costs several times more than a typical request. So one thread serves a burst
 //! alone while the others stay parked here, where the kernel does not wake them. For a lone caller that thread is the
-//! [`Companion`]; otherwise it is a normal one, which polls briefly between requests. A watchdog releases more threads
+//! [`Companion`], and until then a normal one, which polls briefly between requests. A watchdog releases more threads
 //! whenever requests queue up. Between bursts nothing polls and nothing ticks.
 
 mod companion;
+mod load;
 
 use std::cell::{Cell, OnceCell};
 use std::os::fd::OwnedFd;
@@ -13,6 +14,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use companion::Companion;
+use load::Load;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -20,19 +22,17 @@ use crate::process::Pid;
 
 /// Longer than most programs think between two calls of a burst.
 const POLL_FOR: Duration = Duration::from_micros(120);
-/// After this many polls in vain, a thread polls only now and then, until one pays off.
+/// After this many polls in vain, a thread polls only now and then, until one pays off. After this many reviews in a
+/// row that find the machine busy, the companion rests.
 const PATIENCE: u32 = 4;
 const RETRY_EVERY: u32 = 16;
 const TICK: Duration = Duration::from_millis(2);
 /// How many requests in a row from one caller make it a lone one. Each change of caller takes this many off the count.
-const STREAK: u32 = 12;
+const STREAK: i32 = 12;
+/// Where the count stays while callers take turns. One of them often runs alone for a while.
+const CROWDED: i32 = -256;
 /// The companion looks this often, in requests, at where its caller is and how busy the machine is.
 const REVIEW_EVERY: u64 = 48;
-
-fn knob(name: &str) -> bool {
-    static V: OnceLock<String> = OnceLock::new();
-    V.get_or_init(|| std::env::var("KNOB").unwrap_or_default()).contains(name)
-}
 
 /// Who is waiting for a request's answer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -68,12 +68,13 @@ struct Threads {
     companion: Option<rustix::process::Pid>,
     duty: Duty,
     caller: Option<Pid>,
-    streak: u32,
+    streak: i32,
 }
 
 struct Parts {
     device: OwnedFd,
     companion: Companion,
+    load: Load,
 }
 
 #[derive(Default)]
@@ -103,7 +104,7 @@ thread_local! {
 
 impl Pacer {
     pub fn start(self: &Arc<Self>, device: OwnedFd, threads: usize) -> std::io::Result<()> {
-        let _ = self.parts.set(Parts { device, companion: Companion::new()? });
+        let _ = self.parts.set(Parts { device, companion: Companion::new()?, load: Load::new()? });
         self.threads.lock().unseen = threads;
         let pacer = self.clone();
         std::thread::Builder::new().name("watchdog".into()).spawn(move || pacer.watch()).map(drop)
@@ -124,7 +125,11 @@ impl Pacer {
             return self.accompany(threads, may_keep);
         }
         threads.busy -= 1;
-        let is_needed = threads.listening == 0 && threads.duty != Duty::Serving;
+        // Several callers keep a thread per processor busy, and leave no processor free to poll on.
+        let is_crowded = threads.streak < -STREAK;
+        let has_place = is_crowded && threads.listening + threads.busy < self.parts().load.processors;
+        let is_needed =
+            (threads.listening == 0 || (has_place && threads.listening == 1)) && threads.duty != Duty::Serving;
         if may_keep && (!is_needed || self.hand_to_companion(&mut threads)) {
             if IS_COMPANION.get() {
                 return self.accompany_from_start(threads);
@@ -135,9 +140,9 @@ impl Pacer {
             return;
         }
         threads.listening += 1;
-        let is_alone = threads.busy == 0 && threads.unseen == 0;
+        let is_alone = threads.busy == 0 && threads.unseen == 0 && !is_crowded;
         drop(threads);
-        if is_alone && !knob("nopoll") {
+        if is_alone {
             self.poll_briefly();
         }
     }
@@ -151,11 +156,10 @@ impl Pacer {
         }
         threads.streak = match source {
             Source::Background => threads.streak,
-            Source::Pipeline if knob("pipe") => threads.streak + 1,
             Source::Caller(caller) if threads.caller.replace(caller) == Some(caller) => {
                 (threads.streak + 1).min(4 * STREAK)
             }
-            Source::Caller(_) | Source::Pipeline => threads.streak.saturating_sub(STREAK),
+            Source::Caller(_) | Source::Pipeline => (threads.streak - STREAK).max(CROWDED),
         };
         if threads.listening == 0 && !std::mem::replace(&mut threads.watching, true) {
             self.alert.notify_one();
@@ -164,14 +168,10 @@ impl Pacer {
 
     /// Whether the companion takes over from this thread. The first thread to ask becomes the companion.
     fn hand_to_companion(&self, threads: &mut Threads) -> bool {
-        if threads.streak < STREAK
-            || threads.unseen + threads.busy > 0
-            || threads.duty != Duty::Resting
-            || knob("nocomp")
-        {
+        if threads.streak < STREAK || threads.unseen + threads.busy > 0 || threads.duty != Duty::Resting {
             return false;
         }
-        if !self.parts().companion.has_room() || (threads.companion.is_none() && !crate::sys::take_idle_priority()) {
+        if !self.parts().load.has_room() || (threads.companion.is_none() && !crate::sys::take_idle_priority()) {
             threads.streak = 0;
             return false;
         }
@@ -202,15 +202,21 @@ impl Pacer {
         }
     }
 
+    /// With `review`, first moves to that caller's processor. False if the companion should rest.
     fn await_request(&self, review: Option<Pid>, is_pinned: bool) -> bool {
-        let Parts { device, companion } = self.parts();
-        review.is_none_or(|caller| {
-            if is_pinned && !companion.has_room() {
-                let mut threads = self.threads.lock();
-                threads.streak = threads.streak.saturating_sub(4 * STREAK - 1);
+        let Parts { device, companion, load } = self.parts();
+        if let Some(caller) = review {
+            // One busy moment is often just the kernel's own work.
+            let strikes = if is_pinned && !load.has_room() { MISSES.get() + 1 } else { 0 };
+            MISSES.set(strikes);
+            if strikes == PATIENCE {
+                return false;
             }
-            companion.join(caller, is_pinned) || is_pinned
-        }) && companion.wait(device)
+            if !companion.join(caller, is_pinned) && !is_pinned {
+                return false;
+            }
+        }
+        companion.wait(device)
     }
 
     /// Leaves the requests to a normal thread until the companion is summoned and one arrives.
@@ -281,7 +287,11 @@ impl Pacer {
             } else if is_stalled {
                 threads.watching = self.release_one(&mut threads);
             } else if threads.listening == 0 && self.has_request() {
-                self.release_one(&mut threads);
+                // More threads than processors help only while they wait for the disk.
+                let load = &self.parts().load;
+                if threads.busy < load.processors || load.runnable() < load.processors {
+                    self.release_one(&mut threads);
+                }
             }
         }
     }
