@@ -84,3 +84,16 @@ pub fn take_idle_priority() -> bool {
         libc::sched_setscheduler(0, libc::SCHED_IDLE, &std::mem::zeroed()) == 0
     }
 }
+
+/// The supplementary groups that the other end of a socket had when it connected.
+pub fn peer_groups(socket: std::os::fd::BorrowedFd) -> std::io::Result<Vec<u32>> {
+    const MAX_GROUPS: usize = 65_536;
+    let mut groups = vec![0u32; MAX_GROUPS];
+    let (fd, mut len) = (std::os::fd::AsRawFd::as_raw_fd(&socket), size_of_val(&groups[..]) as libc::socklen_t);
+    // SAFETY: the buffer is `len` bytes long, and the kernel writes no more.
+    if unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERGROUPS, groups.as_mut_ptr().cast(), &mut len) } != 0
+    {
+        return Err(std::io::Error::last_os_error());
+    }
+    Ok(groups[..len as usize / size_of::<u32>()].into())
+}

@@ -9,15 +9,16 @@ use serde_json::{Value, to_value};
 
 use super::Daemon;
 use super::keys::{Caller, Ending, Grant, Holder, Loan, supervise};
-use crate::control::{Audience, Lifetime, Request, Scope, Status, Unlocked};
+use crate::control::{Audience, Lifetime, OnExpiry, Request, Scope, Status, Unlocked};
 use crate::process::{Credentials, Pid, user_name};
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug)]
 pub struct Peer {
     pub uid: u32,
     pub pid: Pid,
     /// The mount's owner, or root.
     pub is_admin: bool,
+    pub ids: Credentials,
 }
 
 impl Daemon {
@@ -30,14 +31,14 @@ impl Daemon {
         let daemon = self.clone();
         tokio::task::spawn_blocking(move || {
             let sends_store = request == Request::Store;
-            let reply = daemon.carry_out(peer, request, key)?;
+            let reply = daemon.carry_out(&peer, request, key)?;
             let store = sends_store.then(|| anyhow::Ok(daemon.mount.vault.reopen()?.as_fd().try_clone_to_owned()?));
             Ok((reply, store.transpose()?))
         })
         .await?
     }
 
-    fn carry_out(&self, peer: Peer, request: Request, key: Option<Key>) -> Result<Value> {
+    fn carry_out(&self, peer: &Peer, request: Request, key: Option<Key>) -> Result<Value> {
         Ok(match request {
             Request::Status => to_value(self.status(peer))?,
             Request::Keyring => to_value(self.mount.vault.keyring()?)?,
@@ -55,8 +56,12 @@ impl Daemon {
                     "only a mount made with `cryptfs-mount --shared` lets in other users"
                 );
                 ensure!(uid != peer.uid, "that is you; use `cryptfs unlock --scope user` for your other sessions");
+                ensure!(
+                    uid != 0,
+                    "root cannot borrow a key, or its backups would take plaintext. It can unlock by itself"
+                );
                 let own = self.own_grant(peer)?;
-                let acts_as = bypass_permissions.then(|| ids_of(peer.pid).map(|(_, ids)| ids)).transpose()?;
+                let acts_as = bypass_permissions.then(|| peer.ids.clone());
                 let lifetime =
                     Lifetime { timeout: [timeout, own.time_left()].into_iter().flatten().min(), ..Lifetime::default() };
                 let loan = Grant::new(uid, Holder::User, own.view.clone(), lifetime).lent(Loan {
@@ -86,17 +91,17 @@ impl Daemon {
         grant
     }
 
-    fn grant_of(&self, peer: Peer) -> Option<Arc<Grant>> {
+    fn grant_of(&self, peer: &Peer) -> Option<Arc<Grant>> {
         self.mount.keys.resolve(Caller { thread: peer.pid, uid: peer.uid }).filter(|grant| grant.is_live())
     }
 
-    fn own_grant(&self, peer: Peer) -> Result<Arc<Grant>> {
+    fn own_grant(&self, peer: &Peer) -> Result<Arc<Grant>> {
         let grant = self.grant_of(peer).context("this session has no key; run `cryptfs unlock` first")?;
         ensure!(grant.loan.is_none(), "a borrowed key cannot be passed on");
         Ok(grant)
     }
 
-    fn unlock(&self, peer: Peer, key: Option<Key>, audience: Audience, asked: Lifetime) -> Result<Unlocked> {
+    fn unlock(&self, peer: &Peer, key: Option<Key>, audience: Audience, asked: Lifetime) -> Result<Unlocked> {
         let (process, holder) = match audience {
             Audience::Caller(scope) if scope.unwrap_or(self.settings.scope) == Scope::User => {
                 (peer.pid, Some(Holder::User))
@@ -105,7 +110,8 @@ impl Daemon {
             Audience::SessionOf(pid) => (pid, Holder::session_of(pid)),
             Audience::DescendantsOf(pid) => (pid, Holder::descendants_of(pid)),
         };
-        let ((uid, ids), is_shared) = (ids_of(process)?, self.mount.policy.sharing.is_some());
+        let (uid, _) = process.ids().with_context(|| format!("there is no process {}", process.0))?;
+        let is_shared = self.mount.policy.sharing.is_some();
         let holder = holder.with_context(|| format!("process {} has exited", process.0))?;
         ensure!(uid == peer.uid || peer.uid == 0, "process {} belongs to {}, not to you", process.0, user_name(uid));
         let owner = rustix::process::getuid().as_raw();
@@ -121,9 +127,14 @@ impl Daemon {
             on_expiry: asked.on_expiry.or(standard.on_expiry),
             helper: asked.helper.or_else(|| standard.helper.clone().filter(|_| uid == owner)),
         };
+        // A call that waits holds its directory's lock in the kernel.
+        ensure!(
+            !is_shared || lifetime.on_expiry != Some(OnExpiry::Wait),
+            "on a shared mount, one user's waiting calls would block everyone. Use --on-expiry fail"
+        );
         let make = |view, lifetime| {
             let mut grant = Grant::new(uid, holder, view, lifetime);
-            grant.user = is_shared.then_some(Credentials { uid, ..ids });
+            grant.user = is_shared.then(|| peer.ids.clone());
             grant
         };
         let grant = match key {
@@ -151,7 +162,7 @@ impl Daemon {
     }
 
     /// Returns how many holders lost their key.
-    fn lock(&self, peer: Peer, this_session: bool) -> usize {
+    fn lock(&self, peer: &Peer, this_session: bool) -> usize {
         let own = self.grant_of(peer).filter(|grant| !matches!(grant.holder, Holder::User));
         let chosen = |grant: &Arc<Grant>| match this_session {
             true => own.as_ref().is_some_and(|own| Arc::ptr_eq(own, grant)),
@@ -160,7 +171,7 @@ impl Daemon {
         self.mount.end_grants(Ending::Final, chosen, || ()).len()
     }
 
-    fn status(&self, peer: Peer) -> Status {
+    fn status(&self, peer: &Peer) -> Status {
         let (mount, own) = (&self.mount, self.grant_of(peer));
         let unlocked = mount.views.unlocked();
         let visible = |grant: &&Arc<Grant>| peer.is_admin || grant.uid == peer.uid || grant.lender() == Some(peer.uid);
@@ -186,8 +197,4 @@ impl Daemon {
             mended: own.filter(|_| peer.is_admin).map_or_else(Vec::new, |grant| grant.view.mended.lock().clone()),
         }
     }
-}
-
-fn ids_of(process: Pid) -> Result<(u32, Credentials)> {
-    process.ids().with_context(|| format!("there is no process {}", process.0))
 }

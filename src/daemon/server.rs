@@ -20,7 +20,7 @@ use super::Daemon;
 use super::requests::Peer;
 use crate::control::{MAX_REQUEST_LEN, Request, frame, socket_prefix};
 use crate::mounts::MountInfo;
-use crate::process::Pid;
+use crate::process::{Credentials, Pid};
 
 const MAX_CONNECTIONS_PER_USER: usize = 32;
 /// A client sends its request at once, and reads the reply at once.
@@ -57,7 +57,10 @@ impl Daemon {
         let credentials = stream.peer_cred().ok()?;
         let (uid, pid) = (credentials.uid(), Pid(credentials.pid()? as u32));
         let is_admin = uid == 0 || uid == rustix::process::getuid().as_raw();
-        (is_admin || self.mount.policy.sharing.is_some()).then_some(Peer { uid, pid, is_admin })
+        // From the socket and not from /proc: by now the process may have become a set-id program.
+        let ids =
+            || Some(Credentials { uid, gid: credentials.gid(), groups: crate::sys::peer_groups(stream.as_fd()).ok()? });
+        (is_admin || self.mount.policy.sharing.is_some()).then(|| Some(Peer { uid, pid, is_admin, ids: ids()? }))?
     }
 }
 

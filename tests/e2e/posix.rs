@@ -206,7 +206,9 @@ fn modes_bind_the_user_but_not_the_daemon() {
             "runs\nx\nsub"
         );
         assert_eq!(errno(fs::metadata(volume.path("d/sub/f"))), Errno::ACCESS);
-        volume.ok("chmod 300 d; mv d e");
+        volume.ok("chmod 700 d; stat d/sub/f; setfacl -m u::rw,u:4242:r d");
+        assert_eq!(errno(fs::metadata(volume.path("d/sub/f"))), Errno::ACCESS);
+        volume.ok("setfacl -b d; chmod 300 d; mv d e");
         volume.remount();
         assert_eq!(errno(fs::read_dir(volume.path("e"))), Errno::ACCESS);
         let seen = volume.ok("cat e/sub/f; touch e/$(printf %0150d 1); stat -c %a w r e; chmod 600 w; cat w r");

@@ -1,6 +1,11 @@
 //! One mount for all users.
 
-use crate::harness::{ALICE, BOB, CAROL, Scene, Shell, as_root, eventually, has_programs};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use rustix::io::Errno;
+
+use crate::harness::{ALICE, BOB, CAROL, Mapping, Scene, Shell, as_root, as_user, errno, eventually, has_programs};
 use crate::sessions::{FILL, NO_KEY, UNLOCK, assert_shut_out};
 use crate::several_keys::{add_keys, churn};
 
@@ -56,6 +61,11 @@ fn permissions_acls_and_ownership_apply_on_top_of_the_key() {
         {
             bob.sh(command).fails_with(DENIED);
         }
+        alice.ok("ln -s top v/planted; cat v/planted");
+        assert_eq!(bob.ok("readlink v/planted"), "top");
+        bob.sh("cat v/planted").fails_with(DENIED);
+        bob.sh(format!("{UNLOCK} --idle 1h --on-expiry wait")).fails_with("would block everyone");
+        bob.sh("cryptfs grant --user root v").fails_with("root cannot borrow");
         bob.sh("rm -f v/top").fails_with("not permitted");
         bob.sh("chmod 666 v/top").fails_with("not permitted");
         alice.ok("setfacl -m u:2:w v/dir/file");
@@ -96,6 +106,39 @@ fn a_lent_key_works_until_it_is_revoked() {
         eventually("the loan expires", || bob.sh("ls v").text.contains(NO_KEY));
         alice.ok("cryptfs grant --user 2 v; cryptfs lock v");
         assert_shut_out(&mut bob);
+    });
+}
+
+#[test]
+fn a_former_borrower_cannot_use_a_mapping() {
+    as_root(|scene| {
+        mount_shared(scene, "");
+        // The kernel sends dirty pages in root's name.
+        let (_root, mut alice) = (scene.ok(format!("{UNLOCK} --scope user")), unlocked(ALICE, scene));
+        alice.ok(format!("{FILL}; chmod 666 v/dir/file; cryptfs grant --user 2 v"));
+        as_user(BOB, || {
+            let file = File::options().read(true).write(true).open(scene.path("v/dir/file")).unwrap();
+            let mapping = Mapping::new(&file, 7);
+            mapping.write(0, b"S");
+            assert_eq!(alice.ok("cryptfs revoke --user 2 v 2>/dev/null; cat v/dir/file"), "Secret");
+            assert!(mapping.read(0, 6).is_err() && file.sync_all().is_err());
+            assert_eq!(errno(file.write_at(b"x", 0)), Errno::NOKEY);
+        });
+    });
+}
+
+#[test]
+fn a_set_id_program_lends_its_group_to_no_helper() {
+    as_root(|scene| {
+        mount_shared(scene, "");
+        scene.ok("mkdir -m 777 out; cp /bin/sleep setgid-sleep; chgrp 4242 setgid-sleep; chmod 2755 setgid-sleep");
+        let mut alice = Shell::of(ALICE, scene);
+        alice.ok("./setgid-sleep 60 & until grep -q '^Gid.*4242' /proc/$!/status; do sleep 0.01; done");
+        alice.ok(format!(
+            "{UNLOCK} --pid $! --timeout 50ms --on-expiry-run 'id -G > ~/out/new; mv ~/out/new ~/out/groups'"
+        ));
+        eventually("the helper has run", || scene.path("out/groups").exists());
+        assert_eq!(scene.ok("cat out/groups; stat -c %u out/groups"), "1\n1");
     });
 }
 

@@ -14,6 +14,8 @@ use crate::layout::targets_name;
 use crate::{DATA_DIR, Dir, Error, META_DIR, Result, Slot, SlotId, Tree, Vault, sys};
 
 const INCOMING_DIR: &CStr = c"incoming";
+/// It is read whole, from the untrusted store.
+const MAX_JOURNAL_LEN: i64 = 1 << 30;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Conversion {
@@ -60,6 +62,9 @@ impl Vault {
     pub fn read_journal(&self, conversion: Conversion) -> Result<Vec<u8>> {
         let name = conversion.journal_name();
         let file = sys::open(self.ensure_meta_dir()?, name.as_c_str(), OFlags::RDONLY, Mode::empty())?;
+        if sys::stat(&file, c"")?.st_size > MAX_JOURNAL_LEN {
+            return Err(Errno::FBIG.into());
+        }
         let mut contents = Vec::new();
         let read = std::fs::File::from(file).read_to_end(&mut contents);
         read.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))?;

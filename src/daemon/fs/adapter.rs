@@ -135,9 +135,7 @@ impl Filesystem for Adapter {
     }
 
     fn readlink(&self, req: &Request, node: INodeNo, reply: ReplyData) {
-        self.serve(req, Target::Node(node), &(), reply, |call, ()| {
-            call.reporting(call.with_entry(&call.node, |entry| entry.target()))
-        });
+        self.serve(req, Target::Node(node), &(), reply, |call, ()| call.read_link());
     }
 
     fn mknod(

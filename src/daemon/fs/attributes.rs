@@ -162,10 +162,7 @@ impl Call<'_> {
         }
         if let Some(mode) = changes.mode.map(store_mode) {
             self.with_entry_and_twins(|entry| entry.set_mode(mode))?;
-            if self.node.kind.is_dir() && !mode.contains(Mode::XUSR) && !self.mount.kernel().checks_permissions {
-                // The kernel would go on walking through the entries that it has cached below.
-                self.mount.kernel().forget_all_names();
-            }
+            self.follow_mode(mode);
         }
         if changes.atime.is_some() || changes.mtime.is_some() {
             let times = Timestamps { last_access: timespec(changes.atime), last_modification: timespec(changes.mtime) };
@@ -174,6 +171,13 @@ impl Call<'_> {
             if changes.size.is_some() { _ = vault::as_daemon(set) } else { set()? }
         }
         self.attr(&self.node, None)
+    }
+
+    /// The kernel would go on walking through the entries that it has cached below a directory that is now closed.
+    fn follow_mode(&self, mode: Mode) {
+        if self.node.kind.is_dir() && !mode.contains(Mode::XUSR) && !self.mount.kernel().checks_permissions {
+            self.mount.kernel().forget_all_names();
+        }
     }
 
     pub fn truncate(&self, opened: &Opened, size: Offset, drop_set_id: bool) -> Result<()> {
@@ -201,12 +205,22 @@ impl Call<'_> {
     }
 
     /// Logs damage that `result` reports.
-    pub fn reporting<T>(&self, result: Result<T>) -> Result<T> {
+    fn reporting<T>(&self, result: Result<T>) -> Result<T> {
         result.inspect_err(|fault| {
             if !matches!(fault, Fault::Os(_)) {
                 log_damage(self.node.id, fault);
             }
         })
+    }
+
+    pub fn read_link(&self) -> Result<Vec<u8>> {
+        if let Some((ids, parent)) = self.acting_as.as_ref().zip(self.node.parent()) {
+            let attr = |node| self.with_entry(node, |entry| entry.attr());
+            if !crate::daemon::shared::may_read_link(self.thread, ids.uid, &attr(&self.node)?, &attr(&parent)?) {
+                return Err(rustix::io::Errno::ACCESS.into());
+            }
+        }
+        self.reporting(self.with_entry(&self.node, |entry| entry.target()))
     }
 
     pub fn extended_attribute(&self, name: &[u8]) -> Result<Vec<u8>> {
@@ -239,6 +253,7 @@ impl Call<'_> {
         self.with_entry_and_twins(change)?;
         // An ACL sets the mode too.
         self.mount.kernel().forget_attributes(self.node.id);
+        self.follow_mode(self.with_entry(&self.node, |entry| entry.attr())?.mode);
         Ok(())
     }
 }

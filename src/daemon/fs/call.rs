@@ -133,7 +133,9 @@ impl Mount {
         if let Some(grant) = &grant {
             let is_write_back = matches!(ticket.target, Target::WriteBack(_));
             // The grant is checked under the tree's lock, so that a lock either waits for this call or refuses it.
-            if let Some(tree) = grant.view.tree().filter(|_| grant.is_live() || forced || is_write_back) {
+            if let Some(tree) = grant.view.tree().filter(|_| {
+                grant.is_live() || forced || (is_write_back && self.takes_late_write_back(handle.as_deref()))
+            }) {
                 grant.note_use();
                 let node = match (ticket.target, &handle) {
                     (Target::Node(id) | Target::Attributes(id), _) => node_in(&grant.view, id),
@@ -182,6 +184,14 @@ impl Mount {
         }
     }
 
+    /// The kernel sends dirty pages through any writable handle of a file, so one whose grant has ended may carry
+    /// another's. On a shared mount it could also carry what a former holder goes on writing through a mapping.
+    fn takes_late_write_back(&self, handle: Option<&Handle>) -> bool {
+        self.policy.sharing.is_none()
+            || self.changing_keys.is_locked()
+            || handle.is_some_and(|handle| self.handles.grant_on(handle.node.id, true).is_some())
+    }
+
     /// On a private mount the kernel lets in only the owner, so the request's user is the real one.
     fn identify(&self, ticket: Ticket) -> (Caller, Option<Credentials>) {
         let Ticket { thread, fsuid, fsgid, target, .. } = ticket;
@@ -197,7 +207,7 @@ impl Mount {
         let by_caller = || self.keys.resolve(caller).or_else(|| self.backup.get().filter(|_| caller.uid == 0).cloned());
         match target {
             Target::Attributes(id) if id != INodeNo::ROOT && self.policy.sharing.is_none() => {
-                (by_caller().or_else(|| self.handles.grant_on(id)), None)
+                (by_caller().or_else(|| self.handles.grant_on(id, false)), None)
             }
             Target::Node(_) | Target::Attributes(_) => (by_caller(), None),
             Target::Handle(id) | Target::Cached(id, _) | Target::ReadAhead(id) | Target::WriteBack(id) => {
@@ -205,7 +215,8 @@ impl Mount {
                 let mut grant = handle.grant.lock().clone();
                 // After a lock, an open file works again for a caller that has unlocked the same key.
                 if !grant.is_live()
-                    && let Some(successor) = by_caller().filter(|successor| Arc::ptr_eq(&successor.view, &grant.view))
+                    && let Some(successor) = by_caller()
+                        .filter(|successor| successor.uid == grant.uid && Arc::ptr_eq(&successor.view, &grant.view))
                 {
                     grant = successor;
                     *handle.grant.lock() = grant.clone();

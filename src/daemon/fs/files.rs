@@ -115,6 +115,9 @@ impl Call<'_> {
             } else if keeps_cache && !write_only && !policy.write_back && flags.0 & libc::O_DIRECT == 0 {
                 self.prefill(&opened, &mut content, fd)?;
             }
+        } else if policy.sharing.is_some() && self.mount.handles.grant_on(opened.node.id, false).is_none() {
+            // Only former key holders have it open. They could map or splice whatever came into the cache.
+            content.direct = true;
         }
         content.handles += 1;
         let direct = content.direct;
@@ -122,8 +125,11 @@ impl Call<'_> {
         let mut reply = FopenFlags::FOPEN_NOFLUSH;
         reply.set(FopenFlags::FOPEN_KEEP_CACHE, keeps_cache);
         reply.set(FopenFlags::FOPEN_DIRECT_IO, direct);
-        let handle =
-            Handle { node: opened.node.clone(), grant: Mutex::new(grant), kind: HandleKind::File { opened, direct } };
+        let handle = Handle {
+            node: opened.node.clone(),
+            grant: Mutex::new(grant),
+            kind: HandleKind::File { opened, direct, writes: flags.acc_mode() != OpenAccMode::O_RDONLY },
+        };
         Ok((self.mount.handles.insert(handle), reply))
     }
 
@@ -153,7 +159,7 @@ impl Call<'_> {
 
     fn file(&self) -> Result<(&Opened, bool)> {
         match self.handle.as_deref() {
-            Some(Handle { kind: HandleKind::File { opened, direct }, .. }) => Ok((opened, *direct)),
+            Some(Handle { kind: HandleKind::File { opened, direct, .. }, .. }) => Ok((opened, *direct)),
             _ => Err(Errno::BADF.into()),
         }
     }

@@ -20,7 +20,7 @@ pub struct Handle {
 }
 
 pub enum HandleKind {
-    File { opened: Opened, direct: bool },
+    File { opened: Opened, direct: bool, writes: bool },
     Directory(Mutex<Option<Snapshot>>),
 }
 
@@ -53,13 +53,15 @@ impl Handles {
         self.open.write().remove(&id)
     }
 
-    /// A live grant under which `node` is open.
-    pub fn grant_on(&self, node: INodeNo) -> Option<Arc<Grant>> {
+    /// A live grant under which `node` is open, for writing if `for_writing`.
+    pub fn grant_on(&self, node: INodeNo, for_writing: bool) -> Option<Arc<Grant>> {
         let open = self.open.read();
         open.values()
-            .filter(|handle| handle.node.id == node)
+            .filter(|handle| {
+                handle.node.id == node && (!for_writing || matches!(handle.kind, HandleKind::File { writes: true, .. }))
+            })
             .map(|handle| handle.grant.lock().clone())
-            .find(|grant| grant.is_live())
+            .find(|grant| grant.is_live() && !(for_writing && grant.is_read_only()))
     }
 
     fn of(&self, view: &Arc<View>) -> Vec<Arc<Handle>> {

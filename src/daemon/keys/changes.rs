@@ -63,8 +63,12 @@ impl Mount {
     }
 
     fn ensure_room_for(&self, grant: &Grant) -> Result<()> {
-        let held = self.keys.all().iter().filter(|other| other.uid == grant.uid).count();
-        ensure!(held < MAX_GRANTS_PER_USER, "{held} sessions of this user hold a key already; use `--scope user`");
+        let maker = |grant: &Grant| grant.lender().unwrap_or(grant.uid);
+        let held = self.keys.all().iter().filter(|other| maker(other) == maker(grant)).count();
+        ensure!(
+            held < MAX_GRANTS_PER_USER,
+            "{held} sessions and loans of this user hold a key already; use `--scope user`"
+        );
         Ok(())
     }
 

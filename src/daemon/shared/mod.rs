@@ -9,7 +9,7 @@ mod special;
 pub(super) use acting::Acting;
 pub use cloak::Cloak;
 pub use range_map::RangeMap;
-pub(super) use special::access_wanted_by;
+pub(super) use special::{access_wanted_by, may_read_link};
 
 #[derive(Debug, Clone, Default)]
 pub struct Sharing {

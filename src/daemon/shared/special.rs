@@ -1,15 +1,33 @@
-//! The kernel opens FIFOs and connects to sockets without telling the daemon. The lookup just before is the only
-//! place to check their permissions, and the caller's current system call tells which it needs.
+//! Checks that the kernel leaves out when the store checks permissions. It opens FIFOs, connects to sockets and follows
+//! symlinks without saying so, and only the caller's current system call tells what a request is for.
 
-use rustix::fs::Access;
+use rustix::fs::{Access, Mode};
+use vault::Attr;
 
 use crate::process::Pid;
 
+/// Its number, and its arguments in hexadecimal.
+fn current_call(thread: Pid) -> Option<(libc::c_long, String)> {
+    let text = vault::as_daemon(|| thread.read("syscall"))?;
+    let (number, arguments) = text.split_once(' ')?;
+    Some((number.parse().ok()?, arguments.into()))
+}
+
+/// The rule of `fs.protected_symlinks`: in a directory like /tmp, someone else's symlink can be read but not followed.
+pub fn may_read_link(thread: Pid, uid: u32, link: &Attr, dir: &Attr) -> bool {
+    let is_planted = dir.mode.contains(Mode::SVTX | Mode::WOTH) && link.uid != uid && link.uid != dir.uid;
+    !is_planted || current_call(thread).is_some_and(|(call, _)| READS_LINK.contains(&call))
+}
+
+#[cfg(target_arch = "x86_64")]
+const READS_LINK: [libc::c_long; 2] = [libc::SYS_readlinkat, libc::SYS_readlink];
+#[cfg(not(target_arch = "x86_64"))]
+const READS_LINK: [libc::c_long; 1] = [libc::SYS_readlinkat];
+
 pub fn access_wanted_by(thread: Pid) -> Access {
     let everything = Access::READ_OK | Access::WRITE_OK;
-    let Some(text) = vault::as_daemon(|| thread.read("syscall")) else { return everything };
-    let mut words = text.split_whitespace();
-    let Some(call) = words.next().and_then(|number| number.parse::<libc::c_long>().ok()) else { return everything };
+    let Some((call, arguments)) = current_call(thread) else { return everything };
+    let mut words = arguments.split_whitespace();
     // `O_PATH` counts as opening for both, since /proc/self/fd turns such a descriptor into any other.
     let mut by_flags =
         |argument| match words.nth(argument).and_then(|word| i64::from_str_radix(word.get(2..)?, 16).ok()) {
