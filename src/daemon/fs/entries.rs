@@ -77,6 +77,7 @@ impl Call<'_> {
         let registered = self.with_dir(&self.node, |dir| {
             let _entries = entries_of(&self.node)?.read();
             let Some(found) = self.find_visible(dir, &name)? else { return Ok(None) };
+            self.node.directory.iter().for_each(|directory| directory.is_inspected.store(true, Ordering::Relaxed));
             if self.acting_as.is_some() && matches!(found.attr.kind, FileType::Fifo | FileType::Socket) {
                 let (entry, both) =
                     (dir.entry(&found.backing), rustix::fs::Access::READ_OK | rustix::fs::Access::WRITE_OK);

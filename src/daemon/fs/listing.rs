@@ -1,6 +1,7 @@
 //! Listing directories.
 
 use std::ffi::OsStr;
+use std::sync::atomic::Ordering;
 
 use fuser::{FopenFlags, ReplyDirectoryPlus};
 use parking_lot::Mutex;
@@ -13,6 +14,9 @@ use super::call::Call;
 use super::files::Open;
 use super::handles::{Handle, HandleKind};
 use super::node_table::stable_hash;
+
+/// A larger directory is listed without attributes until someone asks for one: they cost ten times what a name does.
+const MAX_EAGER: usize = 512;
 
 /// The positions after `.` and `..`.
 const DOTS: [(u64, &str); 2] = [(1, "."), (2, "..")];
@@ -61,8 +65,11 @@ impl Call<'_> {
             }
         }
         let cloaks = self.sharing().is_some_and(|sharing| !sharing.cloak.is_empty());
+        let is_inspected = &self.node.directory.as_ref().ok_or(Errno::NOTDIR)?.is_inspected;
+        is_inspected.fetch_and(offset > 0, Ordering::Relaxed);
+        let are_wanted = entries.len() <= MAX_EAGER || is_inspected.load(Ordering::Relaxed);
         // Where entries are not cached, their attributes would only be asked for again.
-        let with_attributes = self.mount.gate() != Gate::EveryEntry && !self.tree.is_recovering();
+        let with_attributes = are_wanted && self.mount.gate() != Gate::EveryEntry && !self.tree.is_recovering();
         for (position, listed) in &entries[entries.partition_point(|(position, _)| *position <= offset)..] {
             let name = listed.name.as_os_str();
             if cloaks {

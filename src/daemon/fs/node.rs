@@ -1,7 +1,7 @@
 //! An inode that the kernel knows, and the ways to reach its backing entry.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use fuser::INodeNo;
 use parking_lot::{Mutex, RwLock};
@@ -43,6 +43,8 @@ pub struct Directory {
     index: Mutex<Option<Arc<DirIndex>>>,
     /// How many links name this directory as their parent.
     pub children: AtomicU32,
+    /// An entry has been looked up since the latest listing began, so whoever lists wants attributes too.
+    pub is_inspected: AtomicBool,
 }
 
 impl Node {

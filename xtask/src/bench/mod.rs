@@ -77,6 +77,8 @@ fn measure(workload: &Workload, system: &System, programs: &Path, scratch: &Path
         volume.while_mounted(prepare)?;
     }
     volume.settle(workload.start == Start::Cold)?;
+    // A virtual machine hands idle memory back to its host, and touching it again is many times slower.
+    drop(std::hint::black_box(vec![1u8; workload.fills]));
     match workload.start {
         Start::Unmounted => timed(|| volume.mount()).and_then(|cost| volume.unmount().map(|()| cost)),
         Start::Warm | Start::Cold => volume.while_mounted(|root| timed(|| (workload.run)(root))),

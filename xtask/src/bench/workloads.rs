@@ -33,11 +33,13 @@ pub struct Workload {
     pub needs: Option<&'static str>,
     pub prepare: Option<Step>,
     pub start: Start,
+    /// Bytes of the kernel's cache that the timed part fills, where that is much.
+    pub fills: usize,
     pub run: Step,
 }
 
 const fn timing(name: &'static str, run: Step) -> Workload {
-    Workload { name, needs: None, prepare: None, start: Start::Warm, run }
+    Workload { name, needs: None, prepare: None, start: Start::Warm, fills: 0, run }
 }
 
 impl Workload {
@@ -47,6 +49,10 @@ impl Workload {
 
     const fn starting(self, start: Start) -> Self {
         Self { start, ..self }
+    }
+
+    const fn large(self) -> Self {
+        Self { fills: 3 * LARGE, ..self }
     }
 
     const fn needing(self, program: &'static str) -> Self {
@@ -65,16 +71,17 @@ pub const WORKLOADS: &[Workload] = &[
     timing("1998: read 1 MiB 8 times", |dir| reread(dir, 8)).after(|dir| files(dir, 1, MIB)),
     timing("1998: list 1024 entries 100 times", |dir| (0..100).try_for_each(|_| list(dir, 1024)))
         .after(|dir| files(dir, 1024, 0)),
-    timing("write 256 MiB in 1 MiB calls", LARGE_FILE),
-    timing("write 256 MiB in 128 KiB calls", |dir| stream_out(&dir.join("0"), LARGE, 128 * KIB)),
+    timing("write 256 MiB in 1 MiB calls", LARGE_FILE).large(),
+    timing("write 256 MiB in 128 KiB calls", |dir| stream_out(&dir.join("0"), LARGE, 128 * KIB)).large(),
     timing("write 1 MiB in 100-byte calls", |dir| stream_out(&dir.join("0"), MIB, 100)),
-    timing("read 256 MiB in 128 KiB calls", |dir| reread(dir, 1)).after(LARGE_FILE),
-    timing("read 256 MiB, cold cache", |dir| reread(dir, 1)).after(LARGE_FILE).starting(Start::Cold),
+    timing("read 256 MiB in 128 KiB calls", |dir| reread(dir, 1)).after(LARGE_FILE).large(),
+    timing("read 256 MiB, cold cache", |dir| reread(dir, 1)).after(LARGE_FILE).starting(Start::Cold).large(),
     timing("PGMeter mix, 8 threads on one file", |dir| mixed(&dir.join("0"))).after(MEDIUM_FILE),
     timing("change 32 MiB through mmap", |dir| super::mapped::touch_every_page(&dir.join("0"))).after(MEDIUM_FILE),
     timing("create a tree of 2000 files", tree),
     timing("read that tree", |dir| sh(dir, "tar c . | cat")).after(tree),
     timing("read that tree, cold cache", |dir| sh(dir, "tar c . | cat")).after(tree).starting(Start::Cold),
+    timing("list 10,000 entries", |dir| list(dir, WIDE_FILES)).after(|dir| files(dir, WIDE_FILES, 0)),
     timing("ls -l of 10,000 entries", |dir| sh(dir, "ls -l")).after(|dir| files(dir, WIDE_FILES, 0)),
     timing("open 2000 times at depth 40", |dir| reread(&deep(dir), 2000)).after(|dir| files(&deep(dir), 1, 100)),
     timing("SQLite, 200 synced commits", sqlite).needing("sqlite3"),
