@@ -62,7 +62,7 @@ pub fn table(systems: &[&System], rows: &[Row]) -> String {
 
 /// One bar per workload and configuration, on a logarithmic axis that starts at the fastest peer.
 fn chart(systems: &[&System], rows: &[Row]) -> Result<String> {
-    const COLOURS: [&str; 2] = ["#1f6fb2", "#e08a1e"];
+    const COLOURS: [&str; 3] = ["#1f6fb2", "#e08a1e", "#777"];
     let x = |speedup: f64| 340.0 + 85.0 * speedup.clamp(0.5, 16.0).log2();
     let bottom = 50 + 24 * rows.len();
     let mut svg = format!(
@@ -82,16 +82,16 @@ fn chart(systems: &[&System], rows: &[Row]) -> Result<String> {
         writeln!(
             svg,
             r#"<text x="{}" y="20" fill="{}">■ {}</text>"#,
-            340 + 170 * index,
-            COLOURS[index % 2],
+            280 + 150 * index,
+            COLOURS[index % COLOURS.len()],
             system.name
         )?;
     }
     for (top, row) in (48..).step_by(24).zip(rows) {
         writeln!(svg, r#"<text x="245" y="{}" text-anchor="end">{}</text>"#, top + 13, row.workload)?;
         for (index, speedup) in row.speedups(systems).into_iter().flatten().enumerate() {
-            let (from, to, colour) = (x(1.0), x(speedup), COLOURS[index % 2]);
-            writeln!(svg, r#"<path d="M{from} {}H{to:.0}" stroke="{colour}" stroke-width="9"/>"#, top + 4 + 9 * index)?;
+            let (from, to, colour) = (x(1.0), x(speedup), COLOURS[index % COLOURS.len()]);
+            writeln!(svg, r#"<path d="M{from} {}H{to:.0}" stroke="{colour}" stroke-width="6"/>"#, top + 3 + 6 * index)?;
         }
     }
     Ok(svg + "</svg>\n")

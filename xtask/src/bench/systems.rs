@@ -54,6 +54,13 @@ pub const SYSTEMS: &[System] = &[
         create: CRYPTFS_INIT,
         mount: "cryptfs-mount --passfile pw store",
     },
+    System {
+        name: "cryptfs, write-back",
+        role: Role::Cryptfs,
+        needs: None,
+        create: CRYPTFS_INIT,
+        mount: "cryptfs-mount --write-back --passfile pw store",
+    },
 ];
 
 pub struct Volume<'a> {

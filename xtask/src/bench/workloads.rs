@@ -73,6 +73,7 @@ pub const WORKLOADS: &[Workload] = &[
         .after(|dir| files(dir, 1024, 0)),
     timing("write 256 MiB in 1 MiB calls", LARGE_FILE).large(),
     timing("write 256 MiB in 128 KiB calls", |dir| stream_out(&dir.join("0"), LARGE, 128 * KIB)).large(),
+    timing("write 32 MiB in 4 KiB calls", |dir| stream_out(&dir.join("0"), MEDIUM, 4 * KIB)),
     timing("write 1 MiB in 100-byte calls", |dir| stream_out(&dir.join("0"), MIB, 100)),
     timing("read 256 MiB in 128 KiB calls", |dir| reread(dir, 1)).after(LARGE_FILE).large(),
     timing("read 256 MiB, cold cache", |dir| reread(dir, 1)).after(LARGE_FILE).starting(Start::Cold).large(),
