@@ -21,6 +21,13 @@ pub struct Peer {
     pub ids: Credentials,
 }
 
+impl Peer {
+    /// Whether this peer may see the grant in `status` and end it with `lock`.
+    fn oversees(&self, grant: &Grant) -> bool {
+        self.is_admin || grant.uid == self.uid || grant.lender() == Some(self.uid)
+    }
+}
+
 impl Daemon {
     pub(super) async fn answer(
         self: &Arc<Self>,
@@ -166,7 +173,7 @@ impl Daemon {
         let own = self.grant_of(peer).filter(|grant| !matches!(grant.holder, Holder::User));
         let chosen = |grant: &Arc<Grant>| match this_session {
             true => own.as_ref().is_some_and(|own| Arc::ptr_eq(own, grant)),
-            false => peer.is_admin || grant.uid == peer.uid || grant.lender() == Some(peer.uid),
+            false => peer.oversees(grant),
         };
         self.mount.end_grants(Ending::Final, chosen, || ()).len()
     }
@@ -174,7 +181,6 @@ impl Daemon {
     fn status(&self, peer: &Peer) -> Status {
         let (mount, own) = (&self.mount, self.grant_of(peer));
         let unlocked = mount.views.unlocked();
-        let visible = |grant: &&Arc<Grant>| peer.is_admin || grant.uid == peer.uid || grant.lender() == Some(peer.uid);
         Status {
             pid: Pid::own(),
             read_only: mount.policy.read_only,
@@ -183,7 +189,7 @@ impl Daemon {
             iv: self.settings.iv,
             locked: unlocked.is_empty(),
             caller_has_key: own.is_some(),
-            holders: mount.keys.all().iter().filter(visible).map(|grant| grant.status()).collect(),
+            holders: mount.keys.all().iter().filter(|grant| peer.oversees(grant)).map(|grant| grant.status()).collect(),
             refused: mount
                 .keys
                 .refusals()

@@ -123,7 +123,7 @@ impl Tree {
     }
 
     fn copy_foreign_pages(&self, file: &OwnedFd, (dir, name): Place, survey: &Survey, attr: &Attr) -> Result<OwnedFd> {
-        let stem = &name.as_bytes()[..name.as_bytes().len().min(220)];
+        let stem = &name.as_bytes()[..name.as_bytes().len().min(names::MAX_BACKING_LEN)];
         let name = BackingName::new([stem, format!(" (rescued {:08x})", rand::random::<u32>()).as_bytes()].concat())?;
         let create = || sys::open(dir, name.as_c_str(), OFlags::RDWR | OFlags::CREATE | OFlags::EXCL, attr.mode);
         let (dir, bits) = (self.entry(dir, None), rustix::fs::Mode::RWXU);
