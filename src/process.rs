@@ -8,9 +8,14 @@ use serde::{Deserialize, Serialize};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Pid(pub u32);
 
-/// A session is named by its first process. It is 0 if that lies outside this PID namespace.
+/// A session is named by its first process.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct SessionId(pub u32);
+
+impl SessionId {
+    /// Any session whose first process lies outside this PID namespace, and the one that the kernel starts in.
+    pub const OUTSIDE: Self = Self(0);
+}
 
 pub struct Stat {
     pub is_zombie: bool,
@@ -31,6 +36,8 @@ pub struct Credentials {
 }
 
 impl Pid {
+    pub const INIT: Self = Self(1);
+
     pub fn own() -> Self {
         Self(std::process::id())
     }
@@ -48,10 +55,24 @@ impl Pid {
         Some(String::from_utf8_lossy(&bytes).into())
     }
 
+    /// To a system call 0 would mean this process. The kernel sends it for a caller that has no id here.
+    fn positive(self) -> Option<i32> {
+        i32::try_from(self.0).ok().filter(|&pid| pid != 0)
+    }
+
+    /// Through nix, like `leads_group`: the answer can be 0, which rustix's type for it cannot hold.
     pub fn session(self) -> Option<SessionId> {
-        // 0 would mean this process. The kernel sends it for a caller that has no id here.
-        let pid = i32::try_from(self.0).ok().filter(|&pid| pid != 0)?;
-        nix::unistd::getsid(Some(nix::unistd::Pid::from_raw(pid))).ok().map(|sid| SessionId(sid.as_raw() as u32))
+        let session = nix::unistd::getsid(Some(nix::unistd::Pid::from_raw(self.positive()?))).ok()?;
+        Some(SessionId(session.as_raw() as u32))
+    }
+
+    pub fn leads_group(self) -> bool {
+        self.positive().map(nix::unistd::Pid::from_raw).is_some_and(|pid| nix::unistd::getpgid(Some(pid)) == Ok(pid))
+    }
+
+    /// The scheduler makes a new group for each new session, and never reuses its number.
+    pub fn autogroup(self) -> Option<String> {
+        Some(self.read("autogroup")?.split_once(' ')?.0.into())
     }
 
     pub fn stat(self) -> Option<Stat> {
@@ -90,7 +111,7 @@ impl Pid {
     }
 
     pub fn as_rustix(self) -> Option<rustix::process::Pid> {
-        rustix::process::Pid::from_raw(i32::try_from(self.0).ok()?)
+        rustix::process::Pid::from_raw(self.positive()?)
     }
 
     /// A descriptor that becomes readable when the process exits.

@@ -22,6 +22,7 @@ pub use session::{Session, check_fuse};
 pub use shared::{Cloak, RangeMap, Sharing};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Notify;
+use tokio::task::{JoinError, JoinSet};
 use vault::{TreeOptions, Vault};
 
 use self::fs::Mount;
@@ -86,14 +87,17 @@ async fn serve(
     let mut session = mount_vault(&mount, &settings)?;
     let info = MountInfo::find(&settings.mount_point)?.context("the new mount is not in the mount table")?;
     let daemon = Arc::new(Daemon { settings, mount: mount.clone(), finish: Notify::new() });
-    tokio::spawn(server::listen(daemon.clone(), &info)?);
+    // Without these the keys could not be locked, so a panic in one ends the mount.
+    let mut guards = JoinSet::new();
+    guards.spawn(server::listen(daemon.clone(), &info)?);
     if let Some(logind) = logind {
-        tokio::spawn(logind.follow(mount.clone()));
+        guards.spawn(logind.follow(mount.clone()));
     }
     let (announced, announcement) = tokio::sync::oneshot::channel();
     std::thread::spawn(move || announced.send(ready()));
     let outcome = tokio::select! {
         Ok(Err(error)) = announcement => Err(error),
+        error = first_failure(&mut guards) => Err(error.into()),
         () = session.ended() => Ok(()),
         () = daemon.finish.notified() => Ok(()),
         _ = terminate.recv() => Ok(()),
@@ -103,6 +107,15 @@ async fn serve(
     // Locking first, while the mount still answers, stores the dirty mapped pages.
     tokio::task::spawn_blocking(move || mount.end_grants(Ending::Final, |_| true, || ())).await?;
     outcome
+}
+
+async fn first_failure(tasks: &mut JoinSet<()>) -> JoinError {
+    while let Some(outcome) = tasks.join_next().await {
+        if let Err(error) = outcome {
+            return error;
+        }
+    }
+    std::future::pending().await
 }
 
 /// An overlay leaves the directory under it read-only, so that nothing is saved there in the clear once it is unmounted.

@@ -94,7 +94,7 @@ impl Daemon {
     }
 
     fn watch(&self, grant: Arc<Grant>) -> Arc<Grant> {
-        tokio::spawn(supervise(self.mount.clone(), grant.clone()));
+        supervise(self.mount.clone(), grant.clone());
         grant
     }
 

@@ -64,6 +64,27 @@ fn what_was_cached_for_the_user_is_not_left_for_other_sessions() {
     }
 }
 
+/// In a container, as after `docker exec`, the ids of a session and a process group that began outside are 0.
+#[test]
+fn sessions_from_outside_a_pid_namespace_are_told_apart_and_expire() {
+    as_root(|scene| {
+        let mut container = Shell::new(scene);
+        container.ok("unshare --pid --fork --kill-child --mount-proc sh -c 'touch up; exec sleep 300' >&- 2>&- &");
+        eventually("the namespace is up", || scene.path("up").exists());
+        let enter = format!("nsenter --target {} --pid --mount --wd", container.ok("pgrep -P $!"));
+        let (mut one, mut other) = (Shell::new(scene.init("")), Shell::new(scene));
+        let is_locked = || scene.ok(format!("{enter} cryptfs status v")).contains(", locked");
+        let stayer = one.ok(format!("{enter} sh -c 'sleep 300 >&- 2>&- & echo $!'"));
+        one.ok(format!("{enter} sh -ec 'cryptfs-mount --passfile pw v; {FILL}'"));
+        other.sh(format!("{enter} cat v/dir/file")).fails_with(NO_KEY);
+        other.ok(format!("{enter} sh -ec '{UNLOCK}; cat v/dir/file'"));
+        one.ok(format!("{enter} sh -ec 'cat v/dir/file; {UNLOCK} --timeout 200ms'"));
+        eventually("the key expires", is_locked);
+        one.ok(format!("{enter} sh -ec '{UNLOCK}; cat v/dir/file; kill {stayer}'"));
+        eventually("the key goes with the session's last process", is_locked);
+    });
+}
+
 #[test]
 fn a_key_goes_with_its_sessions_last_process() {
     rootless(|scene| {

@@ -11,15 +11,24 @@ use super::grant::uptime;
 use super::{Ending, Grant, Standing};
 use crate::daemon::fs::Mount;
 
-pub async fn supervise(mount: Arc<Mount>, grant: Arc<Grant>) {
+/// Starts the task. Should it fail, the grant ends, since nothing else would ever end it.
+pub fn supervise(mount: Arc<Mount>, grant: Arc<Grant>) {
+    let watching = tokio::spawn(watch(mount.clone(), grant.clone()));
+    tokio::spawn(async move {
+        let _ = watching.await;
+        if grant.standing() != Standing::Ended {
+            spawn_blocking(move || mount.end_grants(Ending::Final, |other| Arc::ptr_eq(other, &grant), || ()));
+        }
+    });
+}
+
+/// Completes when the grant has ended, or its processes have.
+async fn watch(mount: Arc<Mount>, grant: Arc<Grant>) {
     while grant.standing() != Standing::Ended {
         let own = grant.clone();
         tokio::select! {
             () = grant.changed.notified() => {}
-            () = grant.holder.ended() => {
-                let mount = mount.clone();
-                let _ = spawn_blocking(move || mount.end_grants(Ending::Final, |other| Arc::ptr_eq(other, &own), || ())).await;
-            }
+            () = grant.holder.ended() => return,
             timer = sleep_until(grant.deadline()) => {
                 // Without a timer the key must not outlive its terms.
                 let is_due = move |other: &Grant| timer.is_err() || other.deadline().is_some_and(|deadline| deadline <= uptime());

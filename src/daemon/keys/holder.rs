@@ -26,14 +26,15 @@ impl Holder {
     /// `None` if the process is gone.
     pub fn session_of(member: Pid) -> Option<Self> {
         let id = member.session()?;
-        let session = Session { id, marks: Marks::of(id, member), witness: Mutex::new(None) };
+        let session =
+            Session { id, marks: Marks::of(id, member), witness: Mutex::new(None), known: Verdicts::default() };
         *session.witness.lock() = Some(session.find_witness()?);
         Some(Self::Session(session))
     }
 
     /// `ancestor` must be a child subreaper, or its orphans stop counting.
     pub fn descendants_of(ancestor: Pid) -> Option<Self> {
-        Some(Self::Descendants(Descendants { ancestor: Watched::new(ancestor)?, known: Mutex::default() }))
+        Some(Self::Descendants(Descendants { ancestor: Watched::new(ancestor)?, known: Verdicts::default() }))
     }
 
     /// The narrowest holder that covers a caller decides its key.
@@ -48,7 +49,9 @@ impl Holder {
     pub fn is_same(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Descendants(one), Self::Descendants(other)) => one.ancestor.pid == other.ancestor.pid,
-            (Self::Session(one), Self::Session(other)) => one.id == other.id,
+            (Self::Session(one), Self::Session(other)) => {
+                one.id == other.id && one.marks.autogroup == other.marks.autogroup
+            }
             (Self::User, Self::User) => true,
             _ => false,
         }
@@ -57,7 +60,9 @@ impl Holder {
     pub fn covers(&self, thread: Pid, session: impl FnOnce() -> Option<SessionId>) -> bool {
         match self {
             Self::Descendants(descendants) => descendants.include(thread),
-            Self::Session(own) => session() == Some(own.id) && own.living_witness().is_some(),
+            Self::Session(own) => {
+                session() == Some(own.id) && own.is_not_a_namesake(thread) && own.living_witness().is_some()
+            }
             Self::User => true,
         }
     }
@@ -79,10 +84,8 @@ impl Holder {
             Self::Descendants(descendants) => descendants.ancestor.exit().await,
             Self::Session(session) => {
                 while let Some(witness) = session.living_witness() {
-                    // A process group's leader cannot start a session of its own.
-                    if rustix::process::getpgid(witness.pid.as_rustix()).ok() == witness.pid.as_rustix()
-                        || session.id.0 == 0
-                    {
+                    // A process group's leader cannot start a session of its own, and init does not.
+                    if witness.pid.leads_group() || witness.pid == Pid::INIT {
                         witness.exit().await;
                     } else {
                         let _ = tokio::time::timeout(LEADERLESS_RECHECK, witness.exit()).await;
@@ -117,17 +120,15 @@ impl Watched {
     }
 }
 
-/// What tells a session from a later one that has been given the same id.
+/// What tells a session from another that has the same id.
 struct Marks {
     leader_started: Option<u64>,
-    /// The scheduler makes a new group for each new session, and never reuses its number.
     autogroup: Option<String>,
 }
 
 impl Marks {
     fn of(session: SessionId, member: Pid) -> Self {
-        let autogroup = member.read("autogroup").and_then(|text| Some(text.split_once(' ')?.0.to_owned()));
-        Self { leader_started: Pid(session.0).stat().map(|leader| leader.started), autogroup }
+        Self { leader_started: Pid(session.0).stat().map(|leader| leader.started), autogroup: member.autogroup() }
     }
 
     fn still_fit(&self, now: &Self) -> bool {
@@ -140,9 +141,15 @@ pub struct Session {
     marks: Marks,
     /// A process of the session. While it is one, the id cannot be reused. `None` once the session has ended.
     witness: Mutex<Option<Watched>>,
+    known: Verdicts,
 }
 
 impl Session {
+    /// All sessions that began outside this PID namespace have the same id here.
+    fn is_not_a_namesake(&self, thread: Pid) -> bool {
+        self.id != SessionId::OUTSIDE || self.known.of(thread, || Some(thread.autogroup() == self.marks.autogroup))
+    }
+
     fn living_witness(&self) -> Option<Watched> {
         let mut witness = self.witness.lock();
         let is_member = |witness: &Watched| witness.pid.0 == self.id.0 || witness.pid.session() == Some(self.id);
@@ -157,35 +164,44 @@ impl Session {
         let candidates = std::iter::once(Pid(self.id.0)).chain(Pid::all()).filter(|pid| pid.session() == Some(self.id));
         candidates.filter_map(Watched::new).find(|member| {
             member.pid.stat().is_some_and(|stat| stat.session == self.id && !stat.is_zombie)
-                && (self.id.0 == 0 || self.marks.still_fit(&Marks::of(self.id, member.pid)))
+                && self.marks.still_fit(&Marks::of(self.id, member.pid))
                 && member.is_alive()
         })
     }
 }
 
-pub struct Descendants {
-    ancestor: Watched,
-    /// Verdicts, each with the thread's /proc directory, which stops working when the thread exits.
-    known: Mutex<HashMap<Pid, (OwnedFd, bool)>>,
-}
+/// Whether threads belong to a holder, each with its /proc directory, which stops working when the thread exits.
+#[derive(Default)]
+struct Verdicts(Mutex<HashMap<Pid, (OwnedFd, bool)>>);
 
-impl Descendants {
-    fn include(&self, thread: Pid) -> bool {
+impl Verdicts {
+    fn of(&self, thread: Pid, judge: impl FnOnce() -> Option<bool>) -> bool {
         let lives = |dir: &OwnedFd| rustix::fs::accessat(dir, c"stat", Access::EXISTS, AtFlags::empty()).is_ok();
-        let remembered = self.known.lock().get(&thread).filter(|(dir, _)| lives(dir)).map(|&(_, verdict)| verdict);
+        let remembered = self.0.lock().get(&thread).filter(|(dir, _)| lives(dir)).map(|&(_, verdict)| verdict);
         let verdict = remembered.or_else(|| {
             let dir =
                 rustix::fs::open(format!("/proc/{}", thread.0), OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?;
-            // A parent may exit during the climb.
-            let verdict = (0..8).find_map(|_| self.climb_from(thread))?;
-            let mut known = self.known.lock();
+            let verdict = judge()?;
+            let mut known = self.0.lock();
             if known.len() == MAX_REMEMBERED_THREADS {
                 known.clear();
             }
             known.insert(thread, (dir, verdict));
             Some(verdict)
         });
-        verdict == Some(true) && self.ancestor.is_alive()
+        verdict == Some(true)
+    }
+}
+
+pub struct Descendants {
+    ancestor: Watched,
+    known: Verdicts,
+}
+
+impl Descendants {
+    fn include(&self, thread: Pid) -> bool {
+        // A parent may exit during the climb.
+        self.known.of(thread, || (0..8).find_map(|_| self.climb_from(thread))) && self.ancestor.is_alive()
     }
 
     fn climb_from(&self, mut pid: Pid) -> Option<bool> {
