@@ -106,9 +106,8 @@ impl<'a> Names<'a> {
             Scheme::Siv => {}
         }
         // Added text may itself start with base 64, so every length that a name can have is a candidate.
-        let run = text.iter().take_while(|byte| is_base64(byte)).count().min(MAX_BACKING_LEN);
-        let lengths = (2..=MAX_BACKING_LEN / BLOCK).rev().map(|blocks| BASE64.encode_len(blocks * BLOCK));
-        for len in lengths.filter(|&len| len <= run) {
+        let lengths = (2..=MAX_BACKING_LEN * 3 / 4 / BLOCK).rev().map(|blocks| (blocks * BLOCK * 4).div_ceil(3));
+        for len in lengths.filter(|&len| len <= text.len()) {
             if let Some((tag, name)) = BASE64.decode(&text[..len]).ok().and_then(|sealed| self.open(&sealed)) {
                 return Ok(Decoded::Entry { tag, name, copy: len < text.len() });
             }
