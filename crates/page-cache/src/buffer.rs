@@ -5,13 +5,12 @@ use cipher::PAGE_LEN;
 pub struct Buffer(Vec<u8>);
 
 impl Buffer {
-    /// `len` bytes of unspecified content. They start on a cache line, which makes the kernel's copies faster.
+    /// `len` bytes of unspecified content. They start on a page of memory, since the kernel pins each that it copies from.
     pub fn take(&mut self, len: usize) -> &mut [u8] {
-        const CACHE_LINE: usize = 64;
-        if self.0.len() < len + CACHE_LINE {
-            *self = Self(vec![0; len.next_multiple_of(PAGE_LEN) + CACHE_LINE]);
+        if self.0.len() < len + PAGE_LEN {
+            *self = Self(vec![0; len.next_multiple_of(PAGE_LEN) + PAGE_LEN]);
         }
-        let start = self.0.as_ptr().align_offset(CACHE_LINE);
+        let start = self.0.as_ptr().align_offset(PAGE_LEN);
         &mut self.0[start..start + len]
     }
 }

@@ -44,8 +44,8 @@ impl Adapter {
         R: Answer,
     {
         let source = match target {
-            Target::ReadAhead(_) => Source::Pipeline,
             _ if request.pid() == 0 => Source::Background,
+            Target::ReadAhead(_) => Source::Pipeline(Pid(request.pid())),
             _ => Source::Caller(Pid(request.pid())),
         };
         // A thread that has set a call aside must return to fuser, which may have an interrupt to deliver for it.

@@ -25,6 +25,7 @@ const POLL_FOR: Duration = Duration::from_micros(120);
 /// After this many polls in vain, a thread polls only now and then, until one pays off. After this many reviews in a
 /// row that find the machine busy, the companion rests.
 const PATIENCE: u32 = 4;
+const PAUSES_PER_POLL: usize = 32;
 const RETRY_EVERY: u32 = 16;
 const TICK: Duration = Duration::from_millis(2);
 /// How many requests in a row from one caller make it a lone one. Each change of caller takes this many off the count.
@@ -38,8 +39,8 @@ const REVIEW_EVERY: u64 = 48;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Source {
     Caller(Pid),
-    /// A caller that works on meanwhile, and so gains from a second processor.
-    Pipeline,
+    /// A caller that works on meanwhile, and so needs a processor of its own.
+    Pipeline(Pid),
     Background,
 }
 
@@ -69,6 +70,22 @@ struct Threads {
     duty: Duty,
     caller: Option<Pid>,
     streak: i32,
+    /// One caller is reading ahead. Its next request is always waiting, which is no sign of too few threads.
+    is_streaming: bool,
+}
+
+impl Threads {
+    fn note(&mut self, source: Source) {
+        let (Source::Caller(caller) | Source::Pipeline(caller)) = source else { return };
+        let is_same = self.caller.replace(caller) == Some(caller);
+        self.is_streaming = is_same && source == Source::Pipeline(caller);
+        self.streak = match self.streak {
+            streak @ 1.. if self.is_streaming => (streak - STREAK).max(0),
+            streak if self.is_streaming => (streak + 1).min(0),
+            streak if is_same => (streak + 1).min(4 * STREAK),
+            streak => (streak - STREAK).max(CROWDED),
+        };
+    }
 }
 
 struct Parts {
@@ -154,13 +171,7 @@ impl Pacer {
             *was = was.saturating_sub(1);
             threads.busy += 1;
         }
-        threads.streak = match source {
-            Source::Background => threads.streak,
-            Source::Caller(caller) if threads.caller.replace(caller) == Some(caller) => {
-                (threads.streak + 1).min(4 * STREAK)
-            }
-            Source::Caller(_) | Source::Pipeline => (threads.streak - STREAK).max(CROWDED),
-        };
+        threads.note(source);
         if threads.listening == 0 && !std::mem::replace(&mut threads.watching, true) {
             self.alert.notify_one();
         }
@@ -266,6 +277,8 @@ impl Pacer {
             if started.elapsed() > POLL_FOR {
                 return MISSES.set(misses.wrapping_add(1));
             }
+            // Each poll takes the lock that the caller needs for its next request.
+            (0..PAUSES_PER_POLL).for_each(|_| std::hint::spin_loop());
         }
         MISSES.set(0);
     }
@@ -287,9 +300,13 @@ impl Pacer {
             } else if is_stalled {
                 threads.watching = self.release_one(&mut threads);
             } else if threads.listening == 0 && self.has_request() {
-                // More threads than processors help only while they wait for the disk.
                 let load = &self.parts().load;
-                if threads.busy < load.processors || load.runnable() < load.processors {
+                let helps = match threads.is_streaming {
+                    true => threads.busy.max(1) + 1 < load.processors,
+                    // More threads than processors help only while they wait for the disk.
+                    false => threads.busy < load.processors || load.runnable() < load.processors,
+                };
+                if helps {
                     self.release_one(&mut threads);
                 }
             }
