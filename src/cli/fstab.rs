@@ -2,6 +2,8 @@
 
 use std::ffi::{CString, OsString};
 use std::os::unix::ffi::OsStringExt;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 
 use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser};
@@ -84,14 +86,20 @@ pub fn parse(mut arguments: Vec<OsString>) -> Result<MountArgs> {
 pub fn become_user(name: &str) -> Result<()> {
     let user =
         User::from_name(name)?.ok_or_else(|| exit::with(exit::USAGE, format!("-o setuid: there is no user {name}")))?;
-    if user.uid != unistd::getuid() {
-        unistd::initgroups(&CString::new(name)?, user.gid)
-            .and_then(|()| unistd::setgid(user.gid))
-            .and_then(|()| unistd::setuid(user.uid))
-            .context("-o setuid needs root")?;
+    if user.uid == unistd::getuid() {
+        return Ok(());
     }
-    // A change of user resets this.
-    Ok(crate::sys::forbid_inspection()?)
+    unistd::initgroups(&CString::new(name)?, user.gid)
+        .and_then(|()| unistd::setgid(user.gid))
+        .and_then(|()| unistd::setuid(user.uid))
+        .context("-o setuid needs root")?;
+    // Starts again with the user's home, where confirmed keys and the settings of an --extpass command are.
+    let mut again = Command::new(std::env::current_exe()?);
+    again.args(std::env::args_os().skip(1)).env("HOME", user.dir).env("USER", name).env("LOGNAME", name);
+    for (variable, _) in std::env::vars_os().filter(|(variable, _)| variable.as_encoded_bytes().starts_with(b"XDG_")) {
+        again.env_remove(variable);
+    }
+    Err(again.exec()).context("-o setuid")
 }
 
 /// Splits at commas, but not after a backslash or inside double quotes.

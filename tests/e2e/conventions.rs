@@ -63,11 +63,15 @@ fn root_mounts_for_a_user_with_setuid() {
         scene.ok(format!("chown -R {ALICE}:{ALICE} ."));
         as_user(ALICE, || prepare(scene));
         install(scene, "cryptfs-mount", "mount.fuse.cryptfs");
-        let mount =
-            |user: &str| scene.sh(format!("env -i mount -t fuse.cryptfs v m -o setuid={user},scope=user,passfile=pw"));
+        let mount = |user: &str| {
+            scene.sh(format!(
+                "env -i mount -t fuse.cryptfs v m -o setuid={user},scope=user,extpass='echo $HOME > home; cat pw'"
+            ))
+        };
         mount("no-such-user").fails_with("there is no user no-such-user");
         mount(&format!("$(id -un {ALICE})")).ok();
         assert_eq!(as_user(ALICE, || scene.ok("m/tool; touch m/new; stat -c %u m/new")), format!("ran\n{ALICE}"));
+        assert_eq!(scene.ok("cat home"), scene.ok(format!("getent passwd {ALICE} | cut -d: -f6")));
     });
 }
 
