@@ -4,14 +4,15 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use cipher::{Key, KeyId};
-use transfer::{InPlace, Keys, State};
+use transfer::{InPlace, Keys, Progress, State};
 use vault::{Conversion, Vault};
 
 use super::init::{NewVault, announce_recovery_code};
+use super::mount_point::synced_folder;
 use super::moving::{explain, watch};
 use super::secret::{Opened, Secret, Source};
 use super::target::{self, Target};
-use super::terminal::{quoted, shown, tell};
+use super::terminal::{confirm, quoted, shown, tell};
 
 /// The target's directory, which may be a vault, a plain directory, or on its way from one to the other.
 pub fn directory(target: &Target) -> Result<Vault> {
@@ -48,7 +49,8 @@ impl Encrypt {
     pub fn run(self) -> Result<()> {
         let target = Target::find(&self.dir)?;
         let passfile = self.new.new_passfile.clone().or(self.new.source.passfile.clone());
-        let is_inside = passfile.iter().flat_map(|file| file.canonicalize()).any(|file| file.starts_with(&target.path));
+        let source = Source { passfile, ..self.new.source.clone() };
+        let is_inside = source.files().iter().any(|file| file.starts_with(&target.path));
         ensure!(!is_inside, "the passphrase's file is in {}, and would be locked in. Move it out", shown(&target.path));
         let is_missing = matches!(target.state, target::State::Unmounted) && !target.path.is_dir();
         ensure!(!is_missing, "{}: no such directory. `cryptfs init` creates an empty vault", shown(&target.path));
@@ -60,15 +62,25 @@ impl Encrypt {
                 Keys { old: None, new: Some(key), slots: vec![slot] }
             }
             State::Moving { new: Some(new), .. } => {
-                let secret = Secret { source: Source { passfile, ..self.new.source }, ..Secret::default() };
+                let secret = Secret { source, ..Secret::default() };
                 Keys { new: Some(open_key(&target, &vault, &secret, new)?.key), ..Keys::default() }
             }
             _ => Keys::default(),
         };
         let key = keys.new.as_ref().map(Key::try_clone).transpose()?;
-        watch(&target, ("Encrypting", "Encrypted"), |progress| work.run(keys, progress))?;
+        watch(&target, ("Encrypting", "Encrypted"), |progress| {
+            work.run(keys, &|event| {
+                progress(event);
+                // Before the first file moves: it may be the one that keeps the passphrase.
+                key.iter()
+                    .filter(|_| event == Progress::Committed)
+                    .for_each(|key| announce_recovery_code(key, &target.path));
+            })
+        })?;
         tell(format_args!("{} is now a vault.", shown(&target.path)));
-        key.inspect(|key| announce_recovery_code(key, &target.path));
+        if key.is_none() {
+            tell(format_args!("`cryptfs recovery-code {}` prints its recovery code.", quoted(&target.path)));
+        }
         tell("The deleted plaintext may linger on the disk, and stays in snapshots and backups.");
         tell(format_args!("Mount the vault with `cryptfs-mount {}`.", quoted(&target.path)));
         Ok(())
@@ -79,6 +91,9 @@ impl Encrypt {
 #[derive(clap::Args)]
 pub struct Decrypt {
     vault: PathBuf,
+    /// Do not ask before decrypting in a folder that is synced
+    #[arg(long)]
+    yes: bool,
     #[command(flatten)]
     secret: Secret,
 }
@@ -88,6 +103,17 @@ impl Decrypt {
         let target = Target::find(&self.vault)?;
         let vault = directory(&target)?;
         let work = open(&target, &vault, Conversion::Decrypt)?;
+        if let Some((folder, client)) = synced_folder(&target.path).filter(|_| work.state() == State::NotBegun) {
+            let danger = format!(
+                "{} lies in the {client} folder {}, which would upload your files unencrypted",
+                shown(&target.path),
+                shown(folder)
+            );
+            ensure!(
+                self.yes || confirm(format_args!("{danger}. Go on?"))?,
+                "{danger}. Use `cryptfs export` to a place outside it, or pass --yes"
+            );
+        }
         let old = match work.state() {
             State::NotBegun => Some(self.secret.open(&target)?.key),
             State::Moving { old: Some(old), .. } => Some(open_key(&target, &vault, &self.secret, old)?.key),

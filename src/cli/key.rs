@@ -13,7 +13,7 @@ use super::moving::explain;
 use super::secret::{NewPassphrase, Secret};
 use super::slot::ensure_unused;
 use super::target::Target;
-use super::terminal::{confirm, count, print, print_json, tell};
+use super::terminal::{confirm, count, print, print_json, quoted, tell};
 
 /// Add, list and remove keys. Each key has files of its own, which the others cannot see
 #[derive(clap::Subcommand)]
@@ -52,8 +52,8 @@ pub struct Add {
 impl Add {
     fn run(self) -> Result<()> {
         let target = Target::find(&self.vault)?;
-        let (vault, passphrase, key) = (target.vault()?, self.new.read()?, Key::random(self.suite)?);
-        ensure_unused(&target.keyring()?, &passphrase, None)?;
+        let (vault, passphrase, key) = (target.vault_for_slots()?, self.new.read()?, Key::random(self.suite)?);
+        ensure_unused(target.keyring()?.readable(), &passphrase)?;
         let slot = Slot::for_passphrase(
             &key,
             &self.label.unwrap_or_default(),
@@ -125,6 +125,11 @@ impl Remove {
     fn run(self) -> Result<()> {
         let target = Target::find(&self.vault)?;
         let vault = target.exclusive_vault()?;
+        if let Some(key) = self.key {
+            let is_there =
+                target.explain(vault.keys())?.contains(&key) || target.keyring()?.of_key(key).slots().count() > 0;
+            ensure!(is_there, "the vault has no key {key}. See `cryptfs key list {}`", quoted(&target.path));
+        }
         let key = self
             .key
             .map_or_else(|| self.secret.open(&target), |id| open_key(&target, &vault, &self.secret, id))?

@@ -8,27 +8,9 @@ use rustix::fs::Access;
 use super::exit;
 use super::terminal::{quoted, shown};
 
-/// What each client keeps at the top of a folder that it syncs. `~/.dropbox` is a directory of settings, not this.
-const SYNC_MARKS: [(&str, &str); 7] = [
-    (".stfolder", "Syncthing"),
-    (".dropbox", "Dropbox"),
-    (".dropbox.cache", "Dropbox"),
-    (".nextcloudsync.log", "Nextcloud"),
-    (".owncloudsync.log", "Nextcloud"),
-    (".sync_*.db", "Nextcloud"),
-    ("._sync_*.db", "Nextcloud"),
-];
-
-fn sync_client_of(folder: &Path) -> Option<&'static str> {
-    let names: Vec<_> =
-        std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.file_name()).collect();
-    let is_there = |mark: &str| match mark.split_once('*') {
-        Some((start, end)) => {
-            names.iter().filter_map(|name| name.to_str()).any(|name| name.starts_with(start) && name.ends_with(end))
-        }
-        None => folder.join(mark).symlink_metadata().is_ok_and(|found| mark != ".dropbox" || found.is_file()),
-    };
-    SYNC_MARKS.iter().find(|(mark, _)| is_there(mark)).map(|(_, client)| *client)
+/// The synced folder that `path` lies in, and its client.
+pub fn synced_folder(path: &Path) -> Option<(&Path, &'static str)> {
+    path.ancestors().find_map(|folder| Some((folder, vault::sync_client_of(folder)?)))
 }
 
 fn refuse(message: String) -> Result<()> {
@@ -37,8 +19,7 @@ fn refuse(message: String) -> Result<()> {
 
 /// A sync client would upload the plain files, and delete the ciphertext on the other machines.
 pub fn ensure_not_synced(vault: &Path, mount_point: &Path) -> Result<()> {
-    let Some((folder, client)) = mount_point.ancestors().find_map(|folder| Some((folder, sync_client_of(folder)?)))
-    else {
+    let Some((folder, client)) = synced_folder(mount_point) else {
         return Ok(());
     };
     refuse(format!(

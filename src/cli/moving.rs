@@ -40,10 +40,11 @@ pub fn watch(
             *bar.write() = progress_bar(if stage == Stage::Checking { "Checking" } else { doing }, || bytes);
         }
         Progress::Advanced { bytes } => bar.read().inc(bytes),
+        Progress::Committed => bar.read().finish_and_clear(),
+        Progress::Noted(note) => bar.read().suspend(|| tell(note)),
     });
     drop(bar);
     let summary = explain(target, result)?;
-    summary.notes.iter().for_each(tell);
     tell(format_args!("{done} {}, {}.", count(summary.files as usize, "file"), HumanBytes(summary.bytes)));
     if summary.already_there > 0 {
         tell(format_args!("Already there with the same contents: {}.", count(summary.already_there as usize, "file")));

@@ -31,7 +31,7 @@ impl Passwd {
             "an identity has no passphrase to change; `cryptfs slot add` adds one"
         );
         let target = Target::find(&self.vault)?;
-        let vault = target.vault()?;
+        let vault = target.vault_for_slots()?;
         let opened = self.secret.open(&target)?;
         let keyring = target.keyring()?;
         // A sync client's conflict copy of the slot would let the old passphrase live on.
@@ -50,7 +50,7 @@ impl Passwd {
             _ => ("", None),
         };
         let new = self.new.read()?;
-        super::slot::ensure_unused(&keyring, &new, Some(opened.key.id()))?;
+        super::slot::ensure_unused(keyring.readable().filter(|(id, _)| old.iter().all(|(gone, _)| gone != id)), &new)?;
         let slot = Slot::for_passphrase(&opened.key, label, &new, self.kdf.choose(opened.key.suite(), before))?;
         let unreadable =
             keyring.slots().find(|(_, slot)| matches!(slot, Err(vault::Error::DamagedSlot { .. }))).map(|(id, _)| id);

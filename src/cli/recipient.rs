@@ -44,7 +44,7 @@ impl Recipient {
             ensure_public(argument)?;
             let is_key = ["age1", "ssh-", "ecdsa-", "sk-"].iter().any(|start| argument.trim_start().starts_with(start));
             let found = match is_key && !Path::new(argument).exists() {
-                true => Self::from_lines(argument).context("--recipient")?,
+                true => Self::from_lines(argument).context("the public key that was given")?,
                 false => Self::from_file(argument).with_context(|| Escaped::path(argument).to_string())?,
             };
             for recipient in found {

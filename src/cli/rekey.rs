@@ -40,6 +40,11 @@ pub fn run_with(target: &Target, opened: Opened) -> Result<()> {
     Rekey::default().convert(target, Some(opened))
 }
 
+/// Where the key that an unfinished rekey leads to is confirmed. The vault's own path still stands for the old key.
+fn pending(target: &Target) -> PathBuf {
+    target.path.join("cryptfs.meta")
+}
+
 impl Rekey {
     pub fn run(self) -> Result<()> {
         self.convert(&Target::find(&self.vault)?, None)
@@ -48,13 +53,16 @@ impl Rekey {
     fn convert(&self, target: &Target, opened: Option<Opened>) -> Result<()> {
         let vault = in_place::directory(target)?;
         let work = in_place::open(target, &vault, Conversion::Rekey)?;
-        let (mut keys, mut by_identity) = (Keys::default(), false);
+        let (mut keys, mut by_identity) = (Keys::default(), !self.secret.identity.is_empty());
         match work.state() {
             State::NotBegun => {
                 let opened = opened.map_or_else(|| self.secret.open(target), Ok)?;
                 by_identity = opened.slot.is_some() && opened.passphrase.is_none();
                 let new = Key::random(self.suite.unwrap_or(opened.key.suite()))?;
                 let slots = self.successors(&target.keyring()?, &opened, &new)?;
+                if by_identity {
+                    known_keys::remember(&pending(target), new.id())?;
+                }
                 keys = Keys { old: Some(opened.key), new: Some(new), slots };
             }
             State::Moving { old: Some(old), new: Some(new) } => {
@@ -114,7 +122,8 @@ impl Rekey {
         );
 
         let chosen = (self.new.new_passfile.is_some() || opened.slot.is_none()).then(|| self.new.read()).transpose()?;
-        chosen.iter().try_for_each(|passphrase| ensure_unused(keyring, passphrase, Some(opened.key.id())))?;
+        let others = || keyring.readable().filter(|(_, slot)| slot.key_id() != opened.key.id());
+        chosen.iter().try_for_each(|passphrase| ensure_unused(others(), passphrase))?;
         if let Some(passphrase) = chosen.as_ref().or(opened.passphrase.as_ref()) {
             let (label, before) = own.unzip();
             let kdf = self.kdf.choose(new.suite(), before);
@@ -127,22 +136,28 @@ impl Rekey {
     /// being shut out could read it.
     fn reopen(&self, target: &Target, vault: &Vault, work: &InPlace, (old, new): (KeyId, KeyId)) -> Result<Keys> {
         let advice = "finishing takes the secret, and any --new-passfile, that the rekey was started with";
-        let opened = open_key(target, vault, &self.secret, old).context(advice)?;
+        // Whoever is being shut out holds the old key, and so can plant a rekey to a key of their own.
+        let names_new = self.secret.accept_key == Some(Some(new));
+        let accepting =
+            |is_meant| Secret { accept_key: self.secret.accept_key.filter(|_| is_meant), ..self.secret.clone() };
+        let opened = open_key(target, vault, &accepting(!names_new), old).context(advice)?;
         explain(target, work.ensure_begun_with(&opened.key))?;
         let successors = target.explain(vault.keyring())?.of_key(new);
-        let same = opened.passphrase.as_ref().and_then(|passphrase| successors.open_with_passphrase(passphrase).ok());
-        let secret = if self.secret.identity.is_empty() {
-            Secret { source: Source { passfile: self.new.new_passfile.clone(), extpass: None }, ..Secret::default() }
-        } else {
-            Secret { accept_key: Some(Some(new)), ..self.secret.clone() }
-        };
-        let new = match same {
+        successors
+            .readable()
+            .for_each(|(id, slot)| tell(format_args!("The new key has the slot {}", describe(id, &slot))));
+        let source = Source { passfile: self.new.new_passfile.clone(), extpass: None };
+        let kept = opened.passphrase.as_ref().filter(|_| !source.is_given());
+        let new = match kept.and_then(|passphrase| successors.open_with_passphrase(passphrase).ok()) {
             Some((_, key)) => key,
+            None if !self.secret.identity.is_empty() => {
+                accepting(names_new).open_by_identity(target, &successors, &pending(target)).context(advice)?.key
+            }
             None => {
-                if !secret.is_given() {
+                if !source.is_given() {
                     tell("The new passphrase is needed too.");
                 }
-                open_key(target, vault, &secret, new).context(advice)?.key
+                open_key(target, vault, &Secret { source, ..Secret::default() }, new).context(advice)?.key
             }
         };
         Ok(Keys { old: Some(opened.key), new: Some(new), slots: Vec::new() })

@@ -35,6 +35,16 @@ impl Source {
         self.passfile.is_some() || self.extpass.is_some()
     }
 
+    /// The files that the secret is read from, as far as that shows, by their real paths.
+    pub fn files(&self) -> Vec<PathBuf> {
+        let named = match (&self.passfile, &self.extpass) {
+            (Some(file), _) => vec![file.clone()],
+            (_, Some(command)) => shlex::Shlex::new(command).map(PathBuf::from).collect(),
+            _ => vec!["/proc/self/fd/0".into()],
+        };
+        named.iter().flat_map(|file| file.canonicalize()).filter(|file| file.is_file()).collect()
+    }
+
     fn prompts(&self) -> bool {
         !self.is_given() && std::io::stdin().is_terminal()
     }
@@ -193,9 +203,7 @@ impl Secret {
         let keyring = keyring()?;
         target.explain(keyring.ensure_usable())?;
         if !self.identity.is_empty() {
-            let candidates = target.explain(keyring.open_with_identities(&read_identities(&self.identity)?))?;
-            let (slot, key) = target.explain(known_keys::choose(&target.path, candidates, self.accept_key))?;
-            return Ok(Opened { key, slot: Some(slot), passphrase: None });
+            return self.open_by_identity(target, &keyring, &target.path);
         }
         let attempt = || {
             let passphrase = self.source.read(&format!("Passphrase for {}: ", shown(&target.path)))?;
@@ -204,6 +212,13 @@ impl Secret {
             Ok(Opened { key, slot: Some(slot), passphrase: Some(passphrase) })
         };
         self.source.retrying(attempt, |error| matches!(error.downcast_ref(), Some(vault::Error::WrongPassphrase)))
+    }
+
+    /// `confirmed_as` is the path under which the key's confirmation is kept.
+    pub fn open_by_identity(&self, target: &Target, keyring: &Keyring, confirmed_as: &Path) -> Result<Opened> {
+        let candidates = target.explain(keyring.open_with_identities(&read_identities(&self.identity)?))?;
+        let (slot, key) = target.explain(known_keys::choose(confirmed_as, candidates, self.accept_key))?;
+        Ok(Opened { key, slot: Some(slot), passphrase: None })
     }
 
     fn read_recovery_code(&self) -> Result<Key> {

@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use cipher::{Kdf, Key, KeyId, Passphrase};
 use names::Escaped;
 use serde::Serialize;
-use vault::{Keyring, Opener, Slot, SlotId};
+use vault::{Opener, Slot, SlotId};
 
 use super::init::KdfArgs;
 use super::recipient::Recipient;
@@ -43,8 +43,8 @@ pub fn describe(id: &SlotId, slot: &Slot) -> String {
 }
 
 /// A passphrase opens the first slot that it fits, so a second one with it would never be reached.
-pub fn ensure_unused(keyring: &Keyring, passphrase: &Passphrase, except: Option<KeyId>) -> Result<()> {
-    for (id, slot) in keyring.readable().filter(|(_, slot)| Some(slot.key_id()) != except) {
+pub fn ensure_unused<'a>(slots: impl Iterator<Item = (&'a SlotId, Slot)>, passphrase: &Passphrase) -> Result<()> {
+    for (id, slot) in slots {
         ensure!(
             slot.open_with_passphrase(passphrase)?.is_none(),
             "that passphrase opens slot {id} already. Choose another"
@@ -78,7 +78,7 @@ pub struct Add {
 impl Add {
     fn run(self) -> Result<()> {
         let (recipients, target) = (Recipient::from_arguments(&self.recipient)?, Target::find(&self.vault)?);
-        let vault = target.vault()?;
+        let vault = target.vault_for_slots()?;
         let (key, keyring) = (self.secret.open(&target)?.key, target.keyring()?);
         let mut slots = Vec::new();
         for recipient in &recipients {
@@ -90,7 +90,7 @@ impl Add {
         }
         if recipients.is_empty() {
             let (passphrase, kdf) = (self.new.read()?, self.kdf.choose(key.suite(), None));
-            ensure_unused(&keyring, &passphrase, None)?;
+            ensure_unused(keyring.readable(), &passphrase)?;
             slots.push(Slot::for_passphrase(&key, &self.label.unwrap_or_default(), &passphrase, kdf)?);
         }
         for slot in &slots {
@@ -180,7 +180,7 @@ pub struct Remove {
 impl Remove {
     fn run(self) -> Result<()> {
         let (recipients, target) = (Recipient::from_arguments(&self.recipient)?, Target::find(&self.vault)?);
-        let vault = target.vault()?;
+        let vault = target.vault_for_slots()?;
         let (opened, keyring) = (self.secret.open(&target)?, target.keyring()?);
         let (trees, mut doomed, mut staying) = (target.explain(vault.keys())?, Vec::new(), 0);
         for (id, slot) in keyring.slots().map(|(id, slot)| (id, slot.ok())) {
@@ -217,6 +217,7 @@ impl Remove {
         let can_rekey =
             matches!(target.state, State::Unmounted) && opened.slot.as_ref().is_some_and(|id| !doomed.contains(&id));
         if can_rekey && confirm("Only `cryptfs rekey` revokes that. Run it now?")? {
+            drop(vault);
             return rekey::run_with(&target, opened);
         }
         tell(format_args!("To revoke that, run `cryptfs rekey {path}` while the vault is not mounted."));

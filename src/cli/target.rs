@@ -94,6 +94,11 @@ impl Target {
         self.explain(vault.lock()).map(|()| vault)
     }
 
+    /// The store, with a rekey kept out: it would drop a new slot, or carry over a removed one. A mount does that too.
+    pub fn vault_for_slots(&self) -> Result<Vault> {
+        if matches!(self.state, State::Mounted(_)) { self.vault() } else { self.exclusive_vault() }
+    }
+
     /// The slots. Any user of a shared mount can get them, to unlock.
     pub fn keyring(&self) -> Result<Keyring> {
         match &self.state {

@@ -42,6 +42,8 @@ fn nothing_is_overwritten_or_skipped_in_silence() {
             .fails_with("shut: Permission");
         scene.ok("cryptfs import --passfile pw in/b v sub/renamed; cryptfs export --passfile pw v single sub/renamed");
         assert_eq!(scene.ok("cat single"), "two");
+        rustix::fs::setxattr(scene.path("single"), "user.tag", b"1", rustix::fs::XattrFlags::empty()).unwrap();
+        scene.sh("cryptfs import --passfile pw single v b").fails_with("without its attribute user.tag");
     });
 }
 

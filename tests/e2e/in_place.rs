@@ -3,7 +3,7 @@
 use std::process::Stdio;
 use std::time::Duration;
 
-use crate::harness::{ALICE, Scene, as_root, as_user, noise, rootless};
+use crate::harness::{ALICE, Mapping, Scene, as_root, as_user, noise, rootless};
 use crate::sample;
 
 const ENCRYPT: &str = "cryptfs encrypt --passfile pw --kdf-cost minimal v";
@@ -148,7 +148,9 @@ fn what_would_get_stuck_or_lost_is_refused_at_the_start() {
     }
     as_root(|scene| {
         scene.ok("mkdir -p v/other; echo text | tee v/file v/log; cp pw v/pw");
-        scene.sh("cryptfs encrypt --passfile v/pw v").fails_with("would be locked in");
+        for source in ["--passfile v/pw", "< v/pw", "--extpass 'cat v/pw'"] {
+            scene.sh(format!("cryptfs encrypt v {source}")).fails_with("would be locked in");
+        }
         scene.sh(format!("{ENCRYPT} 3>> v/log")).fails_with("open for writing");
         scene.sh(format!("setfattr -n trusted.note -v 1 v/file; {ENCRYPT}")).fails_with("attribute trusted.note");
         scene.sh(format!("rm v/file; mount -t tmpfs other v/other; {ENCRYPT}")).fails_with("another file system");
@@ -161,5 +163,50 @@ fn what_would_get_stuck_or_lost_is_refused_at_the_start() {
             assert_eq!(scene.sh(command).fails_with("stored as stranger"), 26);
         }
         assert_eq!(scene.ok("cryptfs cat --passfile pw v log"), "text");
+    });
+}
+
+#[test]
+fn a_file_that_is_only_mapped_is_not_taken_from_its_writer() {
+    rootless(|scene| {
+        scene.ok("mkdir v; echo old > v/db");
+        let mapping =
+            Mapping::new(&std::fs::File::options().read(true).write(true).open(scene.path("v/db")).unwrap(), 4);
+        scene.sh(ENCRYPT).fails_with("for writing");
+        mapping.write(0, b"new");
+        drop(mapping);
+        crate::harness::eventually("no child has the mapping", || scene.sh(ENCRYPT).code == 0);
+        assert_eq!(scene.ok("cryptfs cat --passfile pw v db"), "new");
+    });
+}
+
+#[test]
+fn a_rekey_that_could_not_end_does_not_begin() {
+    as_root(|scene| {
+        scene.ok(format!("mkdir v; truncate -s 1T v/sparse; mknod v/null c 1 3; {ENCRYPT}; chown -R 1:1 ."));
+        scene
+            .sh(format!("mount -t tmpfs -o size=8M small m -m; cp -a v m; cd m; cp ../pw .; {REKEY} --suite aes-cbc"))
+            .fails_with("sparse: has holes");
+        as_user(ALICE, || scene.sh(REKEY).fails_with("null: is a device"));
+        assert_eq!(scene.ok("cryptfs ls --passfile pw v; cryptfs ls --passfile pw m/v"), "null\nsparse\nnull\nsparse");
+    });
+}
+
+#[test]
+fn nothing_is_decrypted_by_surprise() {
+    rootless(|scene| {
+        scene.ok(format!("mkdir v; echo secret > v/file; {ENCRYPT}; mkdir .stfolder"));
+        scene.sh(DECRYPT).fails_with("would upload your files");
+        let planted = format!(
+            r#"{{"phase":"preparing","old":"{}","new":null,"proof":"","top":[448,[0,0],[0,0]],"folders":{{}}}}"#,
+            "0".repeat(32)
+        );
+        std::fs::write(scene.path("v/cryptfs.meta/decrypt.journal"), planted).unwrap();
+        scene.sh(format!("{DECRYPT} --yes")).fails_with("taken back");
+        assert_eq!(scene.ok("cryptfs cat --passfile pw v file"), "secret");
+        // What a killed `key add` leaves is no obstacle.
+        assert!(
+            scene.ok(format!("mkdir v/cryptfs.data/{}; {DECRYPT} --yes; ls v", "0".repeat(32))).ends_with("\nfile")
+        );
     });
 }

@@ -138,6 +138,10 @@ fn an_interrupted_rekey_goes_on_with_the_secrets_that_began_it() {
         for (secrets, afterwards) in runs {
             let command = format!("cryptfs rekey --yes {secrets} v");
             assert!(interrupt(scene, &command, 1, 1));
+            // The second run gets as far as both keys, and is then stopped by a name that does not decrypt.
+            scene.ok("touch v/cryptfs.data/$(grep -oP '\"old\":\"\\K\\w+' v/cryptfs.meta/rekey.journal)/stranger");
+            scene.sh(&command).fails_with("stored as stranger");
+            scene.ok("rm v/cryptfs.data/*/stranger");
             assert_eq!(scene.sh("echo 'not the right passphrase' | cryptfs rekey v").code, 12);
             scene.ok(command);
             assert_eq!(reads(scene, afterwards), 0);
@@ -195,5 +199,40 @@ fn each_key_has_files_of_its_own() {
         scene.ok("cryptfs key remove --passfile pw2 --yes v; cryptfs check --passfile pw v");
         assert_eq!((reads(scene, "--passfile pw"), reads(scene, "--passfile pw2")), (0, 12));
         scene.sh("cryptfs key remove --passfile pw --yes v").fails_with("only key");
+    });
+}
+
+#[test]
+fn a_rekey_that_someone_else_began_is_not_trusted_unseen() {
+    with_people(|scene| {
+        scene.ok("mkdir many; (cd many; touch {1..500}); cryptfs import --passfile pw many v");
+        scene.ok("cryptfs slot add --passfile pw --recipient ann.pub v");
+        assert_eq!(reads(scene, "--identity ann --accept-key"), 0);
+        assert!(interrupt(scene, "cryptfs rekey --passfile pw v", 1, 1));
+        scene.sh("cryptfs rekey --identity ann --accept-key v").fails_with("not confirmed");
+        scene.sh(format!("cryptfs rekey --passfile pw {NEW} pw2 v")).fails_with("--new-passfile");
+        scene.ok(
+            "cryptfs rekey --identity ann --accept-key=$(grep -oP '\"new\":\"\\K\\w+' v/cryptfs.meta/rekey.journal) v",
+        );
+        assert_eq!(reads(scene, "--identity ann"), 0);
+    });
+}
+
+#[test]
+fn slots_do_not_change_under_another_command_or_swallow_each_other() {
+    with_people(|scene| {
+        scene.ok(format!("cryptfs slot add --passfile pw {NEW} pw2 --label spare v"));
+        scene.sh(format!("cryptfs passwd --passfile pw {NEW} pw2 v")).fails_with("already");
+        let new = format!("{NEW} pw3 v");
+        for command in [
+            format!("passwd --passfile pw {new}"),
+            format!("slot add --passfile pw {new}"),
+            format!("key add {new}"),
+            "slot remove --passfile pw v spare".into(),
+        ] {
+            scene.sh(format!("flock v cryptfs {command}")).fails_with("in use");
+        }
+        scene.sh(format!("cryptfs key remove --passfile pw v {}", "0".repeat(32))).fails_with("has no key");
+        assert_eq!(slots(scene).len(), 2);
     });
 }

@@ -156,7 +156,8 @@ impl<'a> Copier<'a> {
     fn copy_file(&self, node: &Node) -> Result<(), Cause> {
         let (tally, original) = (self.scan.tally, Original::open(self.scan, node)?);
         let mut landing = self.locate(node, &original)?;
-        let (already_there, mut applied) = (landing.present.len() as u64, Ok(()));
+        let already_there = landing.present.len() as u64;
+        let applied;
         if already_there == 0 {
             let (folder, name) = landing.missing.remove(0);
             let habits =
@@ -165,6 +166,8 @@ impl<'a> Copier<'a> {
             (made, applied) = self.in_twin(folder, |dir| original.copy_into((dir, &name), habits, tally))?;
             landing.present.push((folder, made));
         } else {
+            let (folder, found) = &landing.present[0];
+            applied = self.in_twin(*folder, |dir| original.metadata.ensure_kept_by(dir.entry(&found.backing)));
             tally.advance(node.bytes());
         }
         self.link_missing(&mut landing)?;

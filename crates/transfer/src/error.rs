@@ -22,6 +22,14 @@ pub enum Cause {
     Changed,
     #[error("process {0} has it open for writing. Close that program")]
     OpenForWriting(u32),
+    #[error("a program has it open or mapped for writing. Close the programs that use the directory")]
+    InUse,
+    #[error("is a device, which only root can make. Run the command as root, or delete it")]
+    Device,
+    #[error("has holes, and there is no space for the zeros that aes-cbc stores for them. Choose another suite")]
+    Holes,
+    #[error("is there already, but without its attribute {}. Remove it, and run the command again", Escaped(.0))]
+    AttributeMissing(Vec<u8>),
     #[error("there is no space for a second copy of it, which moving it takes. Free some room")]
     TooLarge,
     #[error("the copy read back differently, so the original was kept. Check the disk")]
@@ -85,7 +93,7 @@ impl From<Fault> for Cause {
 pub struct Problem {
     pub path: PathBuf,
     pub cause: Cause,
-    /// Where damage is stored, below the directory that was read.
+    /// Where it is stored, below the directory that was read, if that is the only way to reach it.
     pub stored: Option<PathBuf>,
 }
 
@@ -119,21 +127,28 @@ pub enum Error {
     #[error("the entries above were not copied in full; all others were")]
     Incomplete(Vec<Problem>),
     #[error("no space left on the device. Nothing is lost: free some room and run the command again")]
-    NoRoom,
+    NoRoom(Vec<Problem>),
     #[error("the plain path and the vault lie one inside the other. Choose a path outside the vault")]
     Nested,
     #[error("the vault has other keys, whose files need it. Use `cryptfs export`, or first `cryptfs key remove`")]
     OtherKeys,
     #[error("that is the vault's only key. Use `cryptfs decrypt` to keep the files, or delete the directory")]
     LastKey,
-    #[error("the journal in cryptfs.meta is damaged or is not this key's. Restore it from a backup")]
+    #[error(
+        "the journal in cryptfs.meta is damaged or is not this key's. If you never began this command, someone planted \
+         it: delete it. Otherwise change nothing, and restore the journal or the whole directory from a backup"
+    )]
     BadJournal,
+    #[error("a `cryptfs decrypt` that had moved no file was taken back. Mount the vault, or decrypt it from the start")]
+    TakenBack,
 }
 
 impl Error {
     pub fn problems(&self) -> &[Problem] {
         match self {
-            Self::Refused(problems) | Self::Stuck(problems) | Self::Incomplete(problems) => problems,
+            Self::Refused(problems) | Self::Stuck(problems) | Self::Incomplete(problems) | Self::NoRoom(problems) => {
+                problems
+            }
             _ => &[],
         }
     }
@@ -147,7 +162,7 @@ impl Error {
 impl From<vault::Error> for Error {
     fn from(error: vault::Error) -> Self {
         match error {
-            vault::Error::Fault(fault) if Cause::from(fault).is_lack_of_room() => Self::NoRoom,
+            vault::Error::Fault(fault) if Cause::from(fault).is_lack_of_room() => Self::NoRoom(Vec::new()),
             error => Self::Vault(error),
         }
     }

@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 use std::path::Path;
 
-use cipher::{Key, KeyId};
+use cipher::{Key, KeyId, Suite};
 use page_cache::Mend;
 use rustix::fs::Mode;
 use rustix::io::Errno;
@@ -14,7 +14,7 @@ use crate::end::{End, plain_tree};
 use crate::journal::{Journal, Phase};
 use crate::scan::{Manner, Name, Scan, TOP};
 use crate::tally::{Tally, on_all_cores};
-use crate::{Cause, Error, OnProgress, Problem, Summary, mover, preflight};
+use crate::{Cause, Error, OnProgress, Problem, Progress, Summary, mover, preflight};
 
 /// How far an earlier run got.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -59,6 +59,10 @@ impl<'a> InPlace<'a> {
         let mut this = Self { vault, conversion, plain: plain_tree(vault)?, journal, husk: vault.is_husk()? };
         if let Some(journal) = this.journal.take_if(|journal| journal.phase == Phase::Preparing) {
             this.undo(&journal)?;
+            // Anyone can plant such a journal, and every command then tells the user to run `decrypt`.
+            if conversion == Conversion::Decrypt {
+                return Err(Error::TakenBack);
+            }
         }
         if this.state() == State::NotBegun {
             this.ensure_possible()?;
@@ -88,9 +92,19 @@ impl<'a> InPlace<'a> {
             }
             Conversion::Encrypt => Ok(()),
             _ if !is_vault => Err(vault::Error::NotAVault.into()),
-            Conversion::Decrypt if vault.keys()?.len() > 1 => Err(Error::OtherKeys),
-            _ => Ok(()),
+            Conversion::Decrypt => self.ensure_one_key(),
+            Conversion::Rekey => Ok(()),
         }
+    }
+
+    fn ensure_one_key(&self) -> Result<(), Error> {
+        let (keys, keyring) = (self.vault.keys()?, self.vault.keyring()?);
+        // A `key add` that was killed leaves an empty tree that has no slot, and so cannot be removed by its secret.
+        let has_slots = |key: KeyId| keyring.of_key(key).slots().next().is_some();
+        if keys.iter().any(|&key| has_slots(key)) && keyring.slots().all(|(_, slot)| slot.is_ok()) {
+            keys.iter().filter(|&&key| !has_slots(key)).for_each(|&key| _ = self.vault.remove_empty_key(key));
+        }
+        if self.vault.keys()?.len() > 1 { Err(Error::OtherKeys) } else { Ok(()) }
     }
 
     pub fn run(mut self, keys: Keys, progress: OnProgress) -> Result<Summary, Error> {
@@ -119,13 +133,15 @@ impl<'a> InPlace<'a> {
         let mut journal = match journal {
             Some(journal) => journal,
             None => {
-                preflight::check(&scan)?;
+                preflight::check(&scan, keys.new.as_ref().map_or(Suite::Identity, Key::suite))?;
                 let mut journal = Journal::new(&scan, &key, ids.0, ids.1);
                 self.prepare(&mut journal, &scan, &keys.slots).inspect_err(|_| _ = self.undo(&journal))?;
                 journal
             }
         };
+        (tally.progress)(Progress::Committed);
         journal.restore(&mut scan, &key);
+        scan.is_unmountable = old.is_some();
         let new = keys.new.map(open).transpose()?;
         let to = End::root(new.as_ref().unwrap_or(&self.plain))?;
         to.itself().set_mode(to.itself().attr()?.mode | Mode::RWXU)?;
@@ -148,7 +164,7 @@ impl<'a> InPlace<'a> {
             match self.conversion {
                 Conversion::Encrypt if reserved => {}
                 Conversion::Encrypt if vault::is_housekeeping(&name.backing) => {
-                    tally.summary().notes.push(Problem::new(path, Cause::Housekeeping))
+                    tally.note(Problem::new(path, Cause::Housekeeping))
                 }
                 _ if reserved => tally.fail(Problem::new(path, Cause::Reserved)),
                 _ => return true,
@@ -221,7 +237,7 @@ impl<'a> InPlace<'a> {
         }
         if !vault.dismantle(self.conversion)? {
             let left = [DATA_DIR, META_DIR].into_iter().filter(|name| sys::stat(vault, name).is_ok());
-            tally.summary().notes.extend(left.map(|name| Problem::new(&*name.to_string_lossy(), Cause::LeftBehind)));
+            left.for_each(|name| tally.note(Problem::new(&*name.to_string_lossy(), Cause::LeftBehind)));
         }
         restamp()?;
         Ok(self.plain.root().sync_directory()?)
@@ -243,7 +259,8 @@ fn recover(tree: &Tree, tally: &Tally) -> Result<(), Error> {
             _ => Ok(None),
         };
         match mended {
-            Ok(mended) => tally.summary().notes.extend(mended.map(|_| Problem::new(path, Cause::Mended))),
+            Ok(None) => {}
+            Ok(Some(_)) => tally.note(Problem::new(path, Cause::Mended)),
             Err(fault) => tally.fail(Problem::new(path, fault)),
         }
     });

@@ -12,6 +12,8 @@ mod error;
 mod exchange;
 mod in_place;
 mod journal;
+#[allow(unsafe_code)]
+mod lease;
 mod mover;
 mod original;
 mod preflight;

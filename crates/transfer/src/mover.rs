@@ -122,7 +122,7 @@ impl Mover<'_> {
         let publish = |one: &mut Move| self.publish(one).map_err(|cause| scan.fail_node(one.node, cause)).is_ok();
         let moves: Vec<_> = moves.into_par_iter().filter_map(|mut one| publish(&mut one).then_some(one)).collect();
         self.sync()?;
-        let writers = if is_plain(scan.end.tree) { Writers::now() } else { Writers::default() };
+        let writers = Writers::of(scan);
         moves.par_iter().for_each(|one| {
             self.release(one, &writers).unwrap_or_else(|cause| scan.fail_node(one.node, cause));
         });
@@ -189,18 +189,18 @@ impl Mover<'_> {
     /// Removes the original, or else the copy if the original has moved on.
     fn release(&self, one: &Move, writers: &Writers) -> Result<(), Cause> {
         let (copier, scan, node) = (self.copier, self.copier.scan, one.node);
-        if let Err(cause) = writers.ensure_none(&one.version).and_then(|()| self.ensure_as_copied(one)) {
-            if matches!(cause, Cause::Changed | Cause::OpenForWriting(_)) {
+        if let Err(cause) = writers.ensure_none(node).and_then(|()| self.ensure_as_copied(one)) {
+            if matches!(cause, Cause::Changed | Cause::OpenForWriting(_) | Cause::InUse) {
                 for (folder, name) in &one.named {
                     copier.in_twin(*folder, |dir| Ok(dir.remove(name, &dir.find(name)?.ok_or(Errno::NOENT)?)?))?;
                 }
             }
             return Err(cause);
         }
-        node.names.iter().try_for_each(|name| scan.remove(name, one.version))?;
         if is_plain(scan.end.tree) && one.version.nlink as usize > node.names.len() {
             scan.note(&node.names[0], Cause::LinkedOutside);
         }
+        node.names.iter().try_for_each(|name| scan.remove(name, one.version))?;
         let mut summary = scan.tally.summary();
         summary.files += node.names.len() as u64;
         summary.bytes += node.bytes();

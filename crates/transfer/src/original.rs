@@ -3,10 +3,9 @@
 use std::os::fd::{AsFd, BorrowedFd};
 
 use names::{Attribute, BackingName, PlainName};
-use rustix::buffer::spare_capacity;
 use rustix::fs::{self, Access, FileType, Mode, XattrFlags};
 use rustix::io::{Errno, retry_on_intr};
-use vault::{Attr, Dir, Entry, Fault, Found, Tree, sys};
+use vault::{Attr, Attributes, Dir, Entry, Fault, Found, Tree};
 
 use crate::Cause;
 use crate::content::Content;
@@ -42,28 +41,27 @@ pub(crate) struct Metadata {
 
 impl Metadata {
     pub fn of(tree: &Tree, fd: BorrowedFd, name: Option<&BackingName>, attr: Attr) -> Result<Self, Cause> {
-        let mut metadata = Self { attr, attributes: Vec::new(), shortfall: None };
-        let names = attribute_names(fd, name)?;
-        if names.is_empty() {
-            return Ok(metadata);
-        }
-        let all = tree.entry(fd, name).attributes()?;
-        let unstorable = names.split(|&byte| byte == 0).find(|name| {
-            !name.is_empty() && !vault::is_stored_attribute(name) && !LABELS.iter().any(|label| name.starts_with(label))
-        });
-        metadata.shortfall = match unstorable {
-            _ if !all.damaged.is_empty() => Some(Fault::DamagedAttribute.into()),
-            Some(name) if is_plain(tree) => Some(Cause::UnstorableAttribute(name.into())),
+        let Attributes { intact: mut attributes, damaged, unstorable } = tree.entry(fd, name).attributes()?;
+        let shortfall = match unstorable.into_iter().find(|name| !LABELS.iter().any(|label| name.starts_with(label))) {
+            _ if !damaged.is_empty() => Some(Fault::DamagedAttribute.into()),
+            Some(name) if is_plain(tree) => Some(Cause::UnstorableAttribute(name)),
             _ => None,
         };
-        metadata.attributes = all.intact;
         // An ACL sets the mode too, and may take away the right to set the others.
-        metadata.attributes.sort_by_key(|(name, _)| vault::is_acl(name));
-        Ok(metadata)
+        attributes.sort_by_key(|(name, _)| vault::is_acl(name));
+        Ok(Self { attr, attributes, shortfall })
     }
 
     pub fn ensure_whole(&self) -> Result<(), Cause> {
         self.shortfall.clone().map_or(Ok(()), Err)
+    }
+
+    /// Fails if a copy that an earlier run made fell short.
+    pub fn ensure_kept_by(&self, copy: Entry) -> Result<(), Cause> {
+        self.ensure_whole()?;
+        let kept = if self.attributes.is_empty() { Vec::new() } else { copy.attributes()?.intact };
+        let missing = self.attributes.iter().find(|(name, _)| kept.iter().all(|(other, _)| other != name));
+        missing.map_or(Ok(()), |(name, _)| Err(Cause::AttributeMissing(name.clone())))
     }
 
     /// Sets all that it can, and returns the first failure. `has_acls` tells that `entry` may have some of its own.
@@ -96,20 +94,6 @@ impl Metadata {
         tally.summary().owners_changed += u64::from((now.uid, now.gid) != (uid, gid));
         Ok(mode)
     }
-}
-
-/// Of every kind, each ending in NUL.
-fn attribute_names(fd: BorrowedFd, name: Option<&BackingName>) -> Result<Vec<u8>, Errno> {
-    const KERNEL_LIMIT: usize = 64 * 1024;
-    let mut names = Vec::with_capacity(KERNEL_LIMIT);
-    let listed = retry_on_intr(|| match name {
-        Some(name) => fs::llistxattr(sys::proc_path(fd, name.as_c_str()), spare_capacity(&mut names)),
-        None => match fs::flistxattr(fd, spare_capacity(&mut names)) {
-            Err(Errno::BADF) => fs::listxattr(sys::proc_path(fd, c""), spare_capacity(&mut names)),
-            listed => listed,
-        },
-    });
-    if matches!(listed, Err(Errno::OPNOTSUPP | Errno::NOSYS)) { Ok(names) } else { listed.map(|_| names) }
 }
 
 pub(crate) enum Payload<'a> {

@@ -60,6 +60,8 @@ pub(crate) struct Scan<'a> {
     /// The folders below the top, by depth.
     pub levels: Vec<Range<FolderId>>,
     pub nodes: Vec<Node>,
+    /// It is encrypted and half converted, so its entries can be reached only in the store.
+    pub is_unmountable: bool,
     /// Folders whose modes are put back at the end, parents first.
     lent: Mutex<Vec<(FolderId, Mode)>>,
 }
@@ -67,7 +69,16 @@ pub(crate) struct Scan<'a> {
 impl<'a> Scan<'a> {
     fn empty(end: End<'a>, manner: Manner, tally: &'a Tally) -> Result<Self, vault::Fault> {
         let top = Folder { name: None, attr: end.itself().attr()?, index: end.new_index() };
-        Ok(Self { end, manner, tally, folders: vec![top], levels: vec![], nodes: vec![], lent: Mutex::default() })
+        Ok(Self {
+            end,
+            manner,
+            tally,
+            folders: vec![top],
+            levels: vec![],
+            nodes: vec![],
+            is_unmountable: false,
+            lent: Mutex::default(),
+        })
     }
 
     /// One entry of the top, which is to be called `plain`.
@@ -181,7 +192,7 @@ impl<'a> Scan<'a> {
     }
 
     pub fn fail(&self, name: &Name, cause: Cause) {
-        let stored = cause.is_damage().then(|| self.stored_path(name.folder, &name.backing));
+        let stored = (cause.is_damage() || self.is_unmountable).then(|| self.stored_path(name.folder, &name.backing));
         self.tally.fail(Problem { path: self.path(name), cause, stored });
     }
 
@@ -197,7 +208,7 @@ impl<'a> Scan<'a> {
     }
 
     pub fn note(&self, name: &Name, cause: Cause) {
-        self.tally.summary().notes.push(Problem::new(self.path(name), cause));
+        self.tally.note(Problem::new(self.path(name), cause));
     }
 
     pub fn bytes(&self) -> u64 {

@@ -1,5 +1,6 @@
 //! What the workers of a transfer report.
 
+use std::collections::HashSet;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::{Mutex, MutexGuard};
@@ -13,9 +14,18 @@ pub enum Stage {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Progress {
-    Begun { stage: Stage, bytes: u64 },
-    Advanced { bytes: u64 },
+pub enum Progress<'a> {
+    Begun {
+        stage: Stage,
+        bytes: u64,
+    },
+    Advanced {
+        bytes: u64,
+    },
+    /// A conversion's keys are on the disk, and its files are about to move.
+    Committed,
+    /// Told at once, since a run that is killed or fails has no summary, and the next one may not find it again.
+    Noted(&'a Problem),
 }
 
 pub type OnProgress<'a> = &'a (dyn Fn(Progress) + Sync);
@@ -29,19 +39,25 @@ pub struct Summary {
     pub already_there: u64,
     /// Entries whose owner or group this user may not give away.
     pub owners_changed: u64,
-    pub notes: Vec<Problem>,
 }
 
 pub(crate) struct Tally<'a> {
     pub progress: OnProgress<'a>,
     summary: Mutex<Summary>,
     problems: Mutex<Vec<Problem>>,
+    noted: Mutex<HashSet<String>>,
     out_of_room: AtomicBool,
 }
 
 impl<'a> Tally<'a> {
     pub fn new(progress: OnProgress<'a>) -> Self {
-        Self { progress, summary: Mutex::default(), problems: Mutex::default(), out_of_room: false.into() }
+        Self {
+            progress,
+            summary: Mutex::default(),
+            problems: Mutex::default(),
+            noted: Mutex::default(),
+            out_of_room: false.into(),
+        }
     }
 
     pub fn advance(&self, bytes: u64) {
@@ -50,6 +66,12 @@ impl<'a> Tally<'a> {
 
     pub fn summary(&self) -> MutexGuard<'_, Summary> {
         self.summary.lock()
+    }
+
+    pub fn note(&self, note: Problem) {
+        if self.noted.lock().insert(note.to_string()) {
+            (self.progress)(Progress::Noted(&note));
+        }
     }
 
     pub fn fail(&self, problem: Problem) {
@@ -62,29 +84,25 @@ impl<'a> Tally<'a> {
     }
 
     pub fn take_problems(&self) -> Vec<Problem> {
-        in_order(std::mem::take(&mut *self.problems.lock()))
+        let mut problems = std::mem::take(&mut *self.problems.lock());
+        problems.sort_by(|a, b| a.path.cmp(&b.path));
+        problems.dedup();
+        problems
     }
 
     /// Fails with `error` if any entry has failed.
     pub fn verdict(&self, error: fn(Vec<Problem>) -> Error) -> Result<(), Error> {
         let problems = self.take_problems();
         match problems.is_empty() {
-            _ if self.is_out_of_room() => Err(Error::NoRoom),
+            _ if self.is_out_of_room() => Err(Error::NoRoom(problems)),
             true => Ok(()),
             false => Err(error(problems)),
         }
     }
 
     pub fn into_summary(self) -> Summary {
-        let summary = self.summary.into_inner();
-        Summary { notes: in_order(summary.notes), ..summary }
+        self.summary.into_inner()
     }
-}
-
-fn in_order(mut problems: Vec<Problem>) -> Vec<Problem> {
-    problems.sort_by(|a, b| a.path.cmp(&b.path));
-    problems.dedup();
-    problems
 }
 
 /// Runs `work` on every core, or on as many as the limit on descriptors allows.

@@ -70,7 +70,7 @@ fn once_copying(act: impl Fn() + Sync) -> impl Fn(Progress) + Sync {
     move |progress| match progress {
         Progress::Begun { stage, .. } => armed.store(stage == Stage::Copying, Ordering::SeqCst),
         Progress::Advanced { .. } if armed.swap(false, Ordering::SeqCst) => act(),
-        Progress::Advanced { .. } => {}
+        _ => {}
     }
 }
 
@@ -162,7 +162,14 @@ fn what_a_dead_mount_left_is_mended_and_named() {
     let never_closed = vault.tree(fixture.key.try_clone().unwrap(), options).unwrap();
     cryptfs_transfer::import(other.path(), &vault, &never_closed, Path::new("other"), &|_| {}).unwrap();
     assert_eq!(fixture.read("file").unwrap(), [7; 20_000]);
-    assert_eq!(fixture.decrypt().unwrap().notes[0].cause, Cause::Mended);
+    let notes = std::sync::Mutex::new(Vec::new());
+    let listen = |progress: Progress| {
+        if let Progress::Noted(note) = progress {
+            notes.lock().unwrap().push(note.cause.clone())
+        }
+    };
+    fixture.run(Conversion::Decrypt, None, &listen).unwrap();
+    assert_eq!(*notes.lock().unwrap(), [Cause::Mended]);
     assert_eq!(fs::read(fixture.path("file")).unwrap(), [7; 20_000]);
 }
 

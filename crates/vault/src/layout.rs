@@ -9,7 +9,7 @@ use names::BackingName;
 use rustix::fs::{self, AtFlags, FlockOperation, Gid, Mode, OFlags, Uid};
 use rustix::io::{Errno, retry_on_intr};
 
-use crate::{Error, Medium, Result, Slot, access, sys};
+use crate::{Error, Medium, Result, Slot, access, is_housekeeping, sys};
 
 pub const DATA_DIR: &CStr = c"cryptfs.data";
 pub const META_DIR: &CStr = c"cryptfs.meta";
@@ -25,10 +25,6 @@ If the passphrase is lost:    cryptfs passwd --recovery THIS-DIRECTORY
 If you can read this, the vault is not mounted here, and whatever you save in
 this directory is NOT encrypted.
 ";
-
-/// What file systems and sync clients keep at the top of a directory of theirs.
-const HOUSEKEEPING: [&str; 7] =
-    ["lost+found", ".stfolder", ".stignore", ".stversions", ".dropbox", ".sync_", ".nextcloudsync"];
 
 /// A vault's directory, by descriptor: an overlay hides the path.
 pub struct Vault {
@@ -244,10 +240,6 @@ impl AsFd for Vault {
 /// Whether no tree may have this name at its top: an overlay and `decrypt` put that top where the store is.
 pub fn is_reserved(name: &[u8]) -> bool {
     [DATA_DIR, META_DIR].iter().any(|reserved| reserved.to_bytes() == name)
-}
-
-pub fn is_housekeeping(name: &BackingName) -> bool {
-    HOUSEKEEPING.iter().any(|start| name.as_bytes().starts_with(start.as_bytes()))
 }
 
 pub(crate) fn tree_name(key: KeyId) -> BackingName {

@@ -49,7 +49,10 @@ impl Entry<'_> {
     fn raw_list(self) -> rustix::io::Result<Vec<u8>> {
         let (path, mut list) = (sys::proc_path(self.fd, self.name), Vec::with_capacity(MAX_LEN));
         let listed = retry_on_intr(|| match self.name.is_empty() {
-            true => fs::listxattr(&path, spare_capacity(&mut list)),
+            true => match fs::flistxattr(self.fd, spare_capacity(&mut list)) {
+                Err(Errno::BADF) => fs::listxattr(&path, spare_capacity(&mut list)),
+                listed => listed,
+            },
             false => fs::llistxattr(&path, spare_capacity(&mut list)),
         });
         match listed.map_err(|errno| self.explain(errno)) {
@@ -88,10 +91,13 @@ impl Entry<'_> {
         .map_err(|errno| self.explain(errno))
     }
 
-    /// Every attribute that opens, and the backing names of those that are damaged.
     pub fn attributes(self) -> Result<Attributes> {
         let mut all = Attributes::default();
-        for stored in self.raw_list()?.split(|&byte| byte == 0).filter(|name| is_stored_attribute(name)) {
+        for stored in self.raw_list()?.split(|&byte| byte == 0).filter(|name| !name.is_empty()) {
+            if !is_stored_attribute(stored) {
+                all.unstorable.push(stored.into());
+                continue;
+            }
             let mut value = match self.insisting(Mode::RUSR, || self.raw_get(stored)) {
                 Err(Fault::Os(Errno::NODATA)) => continue,
                 value => value?,
@@ -114,5 +120,8 @@ impl Entry<'_> {
 #[derive(Default)]
 pub struct Attributes {
     pub intact: Vec<names::Attribute>,
+    /// By backing name.
     pub damaged: Vec<Vec<u8>>,
+    /// The names of those of a kind that no vault keeps.
+    pub unstorable: Vec<Vec<u8>>,
 }
