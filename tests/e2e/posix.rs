@@ -218,6 +218,17 @@ fn modes_bind_the_user_but_not_the_daemon() {
 }
 
 #[test]
+fn a_large_attribute_and_a_long_list_of_them() {
+    in_every_configuration(|volume| {
+        volume.ok("touch large many; setfattr -n user.large -v $(printf x%02000d 7) large");
+        volume.ok("for n in $(seq 30); do setfattr -n user.$n -v $n many; done");
+        volume.remount();
+        assert_eq!(volume.ok("getfattr --only-values -n user.large large"), format!("x{:02000}", 7));
+        assert_eq!(volume.ok("getfattr -d many | grep -c ^user"), "30");
+    });
+}
+
+#[test]
 fn times_attributes_acls_and_locks() {
     in_every_configuration(|volume| {
         let (path, long_name) = (volume.path("f"), format!("user.{}", "n".repeat(250)));

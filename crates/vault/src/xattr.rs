@@ -1,7 +1,7 @@
 //! Extended attributes: `user.*` is sealed, ACLs pass through, and no other kind is stored.
 
 use cipher::Suite;
-use rustix::buffer::spare_capacity;
+use rustix::buffer::{SpareCapacity, spare_capacity};
 use rustix::fs::{self, Mode, XattrFlags};
 use rustix::io::{Errno, retry_on_intr};
 
@@ -9,6 +9,7 @@ use crate::{Entry, Fault, Result, sys};
 
 /// The kernel's limit for a value and for a list of names.
 const MAX_LEN: usize = 64 * 1024;
+const USUAL_LEN: usize = 512;
 
 pub fn is_acl(name: &[u8]) -> bool {
     matches!(name, b"system.posix_acl_access" | b"system.posix_acl_default")
@@ -16,6 +17,15 @@ pub fn is_acl(name: &[u8]) -> bool {
 
 pub fn is_stored_attribute(name: &[u8]) -> bool {
     is_acl(name) || name.starts_with(b"user.")
+}
+
+/// Offers little room first: the kernel allocates and clears as much as it is offered, even for no result.
+fn fetch(call: impl Fn(SpareCapacity<u8>) -> rustix::io::Result<usize>) -> rustix::io::Result<Vec<u8>> {
+    let within = |room| {
+        let mut bytes = Vec::with_capacity(room);
+        retry_on_intr(|| call(spare_capacity(&mut bytes))).map(|_| bytes)
+    };
+    within(USUAL_LEN).or_else(|errno| if errno == Errno::RANGE { within(MAX_LEN) } else { Err(errno) })
 }
 
 impl Entry<'_> {
@@ -37,27 +47,26 @@ impl Entry<'_> {
     // The calls below follow a path only where its last step is the link in /proc.
 
     fn raw_get(self, name: &[u8]) -> rustix::io::Result<Vec<u8>> {
-        let (path, mut value) = (sys::proc_path(self.fd, self.name), Vec::with_capacity(MAX_LEN));
-        retry_on_intr(|| match self.name.is_empty() {
-            true => fs::getxattr(&path, name, spare_capacity(&mut value)),
-            false => fs::lgetxattr(&path, name, spare_capacity(&mut value)),
+        let path = sys::proc_path(self.fd, self.name);
+        fetch(|room| match self.name.is_empty() {
+            true => fs::getxattr(&path, name, room),
+            false => fs::lgetxattr(&path, name, room),
         })
-        .map_err(|errno| self.explain(errno))?;
-        Ok(value)
+        .map_err(|errno| self.explain(errno))
     }
 
     fn raw_list(self) -> rustix::io::Result<Vec<u8>> {
-        let (path, mut list) = (sys::proc_path(self.fd, self.name), Vec::with_capacity(MAX_LEN));
-        let listed = retry_on_intr(|| match self.name.is_empty() {
-            true => match fs::flistxattr(self.fd, spare_capacity(&mut list)) {
-                Err(Errno::BADF) => fs::listxattr(&path, spare_capacity(&mut list)),
+        let path = || sys::proc_path(self.fd, self.name);
+        let listed = match self.name.is_empty() {
+            true => match fetch(|room| fs::flistxattr(self.fd, room)) {
+                Err(Errno::BADF) => fetch(|room| fs::listxattr(path(), room)),
                 listed => listed,
             },
-            false => fs::llistxattr(&path, spare_capacity(&mut list)),
-        });
+            false => fetch(|room| fs::llistxattr(path(), room)),
+        };
         match listed.map_err(|errno| self.explain(errno)) {
-            Ok(_) | Err(Errno::OPNOTSUPP | Errno::NOSYS) => Ok(list),
-            Err(errno) => Err(errno),
+            Err(Errno::OPNOTSUPP | Errno::NOSYS) => Ok(Vec::new()),
+            listed => listed,
         }
     }
 
