@@ -6,6 +6,8 @@ mod report;
 mod systems;
 mod workloads;
 
+use std::fs::File;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
@@ -28,6 +30,9 @@ pub struct Bench {
     /// A directory on the file system to measure on. The docs then stay as they are
     #[arg(long, value_name = "DIR")]
     under: Option<PathBuf>,
+    /// Keep idle cores from sleeping, which makes waking them cheap. Needs root. The docs then stay as they are
+    #[arg(long)]
+    awake: bool,
 }
 
 impl Bench {
@@ -41,6 +46,7 @@ impl Bench {
             WORKLOADS.iter().filter(is_chosen).filter(|workload| is_available(workload.name, workload.needs)).collect();
         ensure!(!workloads.is_empty(), "no workload has such a name");
         let scratch = tempfile::tempdir_in(self.under.clone().unwrap_or_else(std::env::temp_dir))?;
+        let _awake = self.awake.then(forbid_sleep).transpose().context("cannot keep the cores awake")?;
         let mut rows = Vec::new();
         for workload in workloads {
             eprintln!("{}", workload.name);
@@ -55,12 +61,18 @@ impl Bench {
             rows.push(Row { workload: workload.name, costs: runs.into_iter().map(Cost::median).collect() });
         }
         println!("{}", report::table(&systems, &rows));
-        if self.only.is_empty() && self.under.is_none() {
+        if self.only.is_empty() && self.under.is_none() && !self.awake {
             report::write_docs(&systems, &rows, self.rounds)
         } else {
             Ok(())
         }
     }
+}
+
+/// Asks the kernel for no wake-up latency, for as long as the file is open.
+fn forbid_sleep() -> std::io::Result<File> {
+    let mut request = File::options().write(true).open("/dev/cpu_dma_latency")?;
+    request.write_all(&0i32.to_ne_bytes()).map(|()| request)
 }
 
 fn is_available(name: &str, needs: Option<&str>) -> bool {

@@ -62,9 +62,9 @@ pub fn table(systems: &[&System], rows: &[Row]) -> String {
 
 /// One bar per workload and configuration, on a logarithmic axis that starts at the fastest peer.
 fn chart(systems: &[&System], rows: &[Row]) -> Result<String> {
-    const COLOURS: [&str; 3] = ["#1f6fb2", "#e08a1e", "#777"];
+    const COLOURS: [&str; 4] = ["#1f6fb2", "#e08a1e", "#777", "#2a9d6a"];
     let x = |speedup: f64| 340.0 + 85.0 * speedup.clamp(0.5, 16.0).log2();
-    let bottom = 50 + 24 * rows.len();
+    let bottom = 70 + 28 * rows.len();
     let mut svg = format!(
         r#"<svg xmlns="http://www.w3.org/2000/svg" width="730" height="{}" font-family="sans-serif" font-size="12">"#,
         bottom + 25
@@ -74,21 +74,21 @@ fn chart(systems: &[&System], rows: &[Row]) -> Result<String> {
         let (at, colour) = (x(tick), if tick == 1.0 { "black" } else { "#ccc" });
         writeln!(
             svg,
-            r#"<path d="M{at} 42V{bottom}" stroke="{colour}"/><text x="{at}" y="{}" text-anchor="middle">{tick}x</text>"#,
+            r#"<path d="M{at} 62V{bottom}" stroke="{colour}"/><text x="{at}" y="{}" text-anchor="middle">{tick}x</text>"#,
             bottom + 15
         )?;
     }
     for (index, system) in systems.iter().filter(|system| system.role == Role::Cryptfs).enumerate() {
         writeln!(
             svg,
-            r#"<text x="{}" y="20" fill="{}">■ {}</text>"#,
-            280 + 150 * index,
+            r#"<text x="{}" y="45" fill="{}">■ {}</text>"#,
+            10 + 170 * index,
             COLOURS[index % COLOURS.len()],
             system.name
         )?;
     }
-    for (top, row) in (48..).step_by(24).zip(rows) {
-        writeln!(svg, r#"<text x="245" y="{}" text-anchor="end">{}</text>"#, top + 13, row.workload)?;
+    for (top, row) in (68..).step_by(28).zip(rows) {
+        writeln!(svg, r#"<text x="245" y="{}" text-anchor="end">{}</text>"#, top + 16, row.workload)?;
         for (index, speedup) in row.speedups(systems).into_iter().flatten().enumerate() {
             let (from, to, colour) = (x(1.0), x(speedup), COLOURS[index % COLOURS.len()]);
             writeln!(svg, r#"<path d="M{from} {}H{to:.0}" stroke="{colour}" stroke-width="6"/>"#, top + 3 + 6 * index)?;

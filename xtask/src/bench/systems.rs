@@ -61,7 +61,20 @@ pub const SYSTEMS: &[System] = &[
         create: CRYPTFS_INIT,
         mount: "cryptfs-mount --write-back --passfile pw store",
     },
+    System {
+        name: "cryptfs, second path",
+        role: Role::Cryptfs,
+        needs: None,
+        create: CRYPTFS_INIT,
+        mount: "cryptfs-mount --scope user --passfile pw store mnt",
+    },
 ];
+
+impl System {
+    fn mount_point(&self) -> &'static str {
+        if self.mount.contains("mnt") { "mnt" } else { "store" }
+    }
+}
 
 pub struct Volume<'a> {
     system: &'a System,
@@ -95,15 +108,15 @@ impl<'a> Volume<'a> {
     }
 
     pub fn unmount(&self) -> Result<()> {
-        self.sh(match self.system.role {
-            Role::Baseline => "",
-            Role::Peer => "fusermount3 -u mnt",
-            Role::Cryptfs => "cryptfs unmount store",
-        })
+        match self.system.role {
+            Role::Baseline => Ok(()),
+            Role::Peer => self.sh("fusermount3 -u mnt"),
+            Role::Cryptfs => self.sh(&format!("cryptfs unmount {}", self.system.mount_point())),
+        }
     }
 
     fn work_dir(&self) -> PathBuf {
-        self.home.path().join(if self.system.role == Role::Peer { "mnt/work" } else { "store/work" })
+        self.home.path().join(self.system.mount_point()).join("work")
     }
 
     pub fn while_mounted<T>(&self, work: impl FnOnce(&Path) -> Result<T>) -> Result<T> {
