@@ -79,13 +79,14 @@ pub const WORKLOADS: &[Workload] = &[
     timing("read 256 MiB, cold cache", |dir| reread(dir, 1)).after(LARGE_FILE).starting(Start::Cold).large(),
     timing("PGMeter mix, 8 threads on one file", |dir| mixed(&dir.join("0"))).after(MEDIUM_FILE),
     timing("change 32 MiB through mmap", |dir| super::mapped::touch_every_page(&dir.join("0"))).after(MEDIUM_FILE),
+    // Before the trees: ext4 without a journal creates files slowly for a while after many were deleted.
+    timing("SQLite, 200 synced commits", sqlite).needing("sqlite3"),
     timing("create a tree of 2000 files", tree),
     timing("read that tree", |dir| sh(dir, "tar c . | cat")).after(tree),
     timing("read that tree, cold cache", |dir| sh(dir, "tar c . | cat")).after(tree).starting(Start::Cold),
     timing("list 10,000 entries", |dir| list(dir, WIDE_FILES)).after(|dir| files(dir, WIDE_FILES, 0)),
     timing("ls -l of 10,000 entries", |dir| sh(dir, "ls -l")).after(|dir| files(dir, WIDE_FILES, 0)),
     timing("open 2000 times at depth 40", |dir| reread(&deep(dir), 2000)).after(|dir| files(&deep(dir), 1, 100)),
-    timing("SQLite, 200 synced commits", sqlite).needing("sqlite3"),
     timing("compile 60 C files on all cores", |dir| {
         sh(dir, "ls *.c | xargs -P $(nproc) -n 1 cc -O1 -c; ar rc all.a *.o")
     })
