@@ -49,8 +49,6 @@ enum Command {
     Unlock(unlock::Unlock),
     Lock(unlock::Lock),
     Run(run::Run),
-    #[command(hide = true)]
-    RunKeeper(run::Keeper),
     Status(status::Status),
     #[command(alias = "umount")]
     Unmount(unmount::Unmount),
@@ -83,7 +81,6 @@ impl Command {
             Self::Unlock(command) => command.run(),
             Self::Lock(command) => command.run(),
             Self::Run(command) => command.run(),
-            Self::RunKeeper(command) => command.run(),
             Self::Status(command) => command.run(),
             Self::Unmount(command) => command.run(),
             Self::Passwd(command) => command.run(),
@@ -108,6 +105,10 @@ impl Command {
 
 pub fn main() -> ExitCode {
     let arguments = arguments();
+    // Not a subcommand, since shell completions offer even the hidden ones.
+    if arguments.get(1).is_some_and(|first| first == run::KEEPER) {
+        return exit::report("cryptfs", || run::Keeper::parse_from(&arguments[1..]).run());
+    }
     // `mount -t fuse.cryptfs` runs the program that the type names, as `cryptfs SOURCE TARGET -o OPTIONS`.
     let names_a_command = arguments.get(1).is_none_or(|first| Cli::command().find_subcommand(first).is_some());
     if !names_a_command && arguments.iter().any(|argument| argument == "-o") {

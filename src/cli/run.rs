@@ -23,6 +23,9 @@ use super::terminal::tell;
 use super::unlock::{LifetimeArgs, give_key, key_for};
 use crate::control::{Audience, Pid};
 
+/// The first argument of a keeper.
+pub const KEEPER: &str = "run-keeper";
+
 /// As a shell reports them.
 const CANNOT_RUN: i32 = 126;
 const NOT_FOUND: i32 = 127;
@@ -54,7 +57,7 @@ impl Run {
         let (mut channel, theirs) = UnixStream::pair()?;
         rustix::io::fcntl_setfd(&theirs, rustix::io::FdFlags::empty())?;
         let mut keeper = Command::new(std::env::current_exe()?);
-        let keeper = keeper.args(["run-keeper", &theirs.as_raw_fd().to_string(), "--"]).args(&self.command).spawn()?;
+        let keeper = keeper.args([KEEPER, &theirs.as_raw_fd().to_string(), "--"]).args(&self.command).spawn()?;
         drop(theirs);
         give_key(&target, key, Audience::DescendantsOf(Pid(keeper.id())), self.lifetime.lifetime())?;
         channel.write_all(&[1])?;
@@ -89,7 +92,7 @@ async fn follow(channel: UnixStream) -> Result<i32> {
     }
 }
 
-#[derive(clap::Args)]
+#[derive(clap::Parser)]
 pub struct Keeper {
     channel: i32,
     #[arg(last = true, required = true)]
