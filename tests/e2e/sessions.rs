@@ -172,7 +172,7 @@ fn unlock_pid_lets_in_a_running_programs_session() {
         scene.ok(format!("cryptfs unlock --pid {} v", program.pid()));
         assert_eq!(program.ok("cat v/dir/file"), "secret");
         assert_shut_out(&mut bystander);
-        bystander.sh("cryptfs unlock --pid $$ v").fails_with("passphrase is empty");
+        bystander.sh("cryptfs unlock --pid $$ v").fails_with("first line is empty");
         scene.sh("cryptfs unlock --pid 1 v").fails_with("belongs to root");
     });
 }

@@ -6,7 +6,7 @@ use crate::{LockError, Locked, scrubbed};
 
 #[derive(Debug, thiserror::Error)]
 pub enum PassphraseError {
-    #[error("the passphrase is empty; it must be on the first line")]
+    #[error("the first line is empty; the passphrase or recovery code must be there")]
     Empty,
     #[error("the passphrase is longer than {} bytes; it must be one line of text", Passphrase::MAX_LEN)]
     TooLong,
