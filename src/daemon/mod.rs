@@ -77,7 +77,7 @@ async fn serve(
         .as_ref()
         .map(|at| mount_unencrypted(vault.reopen()?, &settings.vault, at, false, budget));
     let _ciphertext = ciphertext.transpose()?;
-    let mount = Arc::new(Mount::new(vault, settings.mount_point.clone(), settings.policy.clone(), budget));
+    let mount = Mount::new(vault, settings.mount_point.clone(), settings.policy.clone(), budget);
     if settings.policy.sharing.is_some() {
         let tree = mount.vault.tree(Key::identity()?, TreeOptions { writable: false, outside_changes: true })?;
         let view = mount.views.for_tree(&tree, &mount.policy)?;
@@ -146,7 +146,7 @@ pub fn mount_unencrypted(
     let (stable_inodes, max_name_len) = (store.medium().stable_inodes, names::MAX_NAME_LEN);
     let policy =
         Policy { read_only: !writable, outside_changes: !writable, stable_inodes, max_name_len, ..Policy::default() };
-    let mount = Arc::new(Mount::new(store, at.into(), policy, descriptor_budget));
+    let mount = Mount::new(store, at.into(), policy, descriptor_budget);
     let session = Session::start(&mount, source, CIPHERTEXT_SUBTYPE, &[], false)?;
     let uid = rustix::process::getuid().as_raw();
     mount.unlock(Key::identity()?, |view| Grant::new(uid, Holder::User, view, Lifetime::default()))?;

@@ -1,5 +1,6 @@
 //! Tests through real mounts and the real command lines.
 
+mod coherence;
 mod conventions;
 mod damage;
 mod disk;

@@ -27,16 +27,16 @@ impl Volume<'_> {
         self.scene.unmount().mount(self.options);
     }
 
-    fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+    pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
         self.root.join(name)
     }
 
     #[track_caller]
-    fn ok(&self, script: &str) -> String {
+    pub fn ok(&self, script: &str) -> String {
         self.scene.ok(format!("cd {}\n{script}", self.root.display()))
     }
 
-    fn create(&self, name: &str) -> File {
+    pub fn create(&self, name: &str) -> File {
         File::options().read(true).write(true).create_new(true).open(self.path(name)).unwrap()
     }
 }
@@ -360,9 +360,15 @@ fn more_open_files_and_directories_than_the_daemon_has_descriptors() {
         };
         let files: Vec<_> = (0..1500).map(open).collect();
         scene.ok("mv v/top v/moved; rm v/moved/1?/f; mkdir -p v/$(printf 'deep/%.0s' {1..1500}); find v/deep -empty -execdir touch end ';'");
+        // Each of these needs a descriptor for good. Too many are refused, and take nothing from the other files.
+        let unnamed = || File::options().write(true).custom_flags(libc::O_TMPFILE).open(scene.path("v"));
+        let unnamed: Vec<_> = (0..1500).map_while(|_| unnamed().ok()).collect();
+        assert!((700..800).contains(&unnamed.len()), "{}", unnamed.len());
+        assert_eq!(errno(fs::remove_file(scene.path("v/moved/7/f"))), Errno::NFILE);
+        scene.ok("timeout 20 cryptfs status v; ls v/moved");
         files.iter().zip(0u32..).for_each(|(file, number)| file.write_all_at(&number.to_le_bytes(), 0).unwrap());
         files.iter().for_each(|file| file.sync_all().unwrap());
-        drop(files);
+        drop((files, unnamed));
         scene.unmount().ok("ulimit -n 1024; cryptfs-mount --passfile pw v");
         assert_eq!(fs::read(scene.path("v/moved/7/f")).unwrap(), 7u32.to_le_bytes());
         assert_eq!(scene.ok("find v -type f | wc -l; rm -rf v/*; ls v"), "1491");

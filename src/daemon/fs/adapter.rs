@@ -14,6 +14,7 @@ use super::attributes::store_kind;
 use super::call::{Answer, Call, Target, Ticket, errno};
 use super::entries::creation_mode;
 use super::kernel::{Features, negotiate};
+use super::replies::{Deliver, conclude};
 use super::{Mount, Pages};
 use crate::daemon::pacer::Source;
 use crate::process::Pid;
@@ -62,11 +63,10 @@ impl Adapter {
         work: impl FnOnce(&Call, &A) -> Result<T> + Send + 'static,
     ) where
         A: ToOwned<Owned: Send + 'static> + ?Sized + 'static,
-        R: Answer + super::replies::Deliver<T>,
+        R: Answer + Deliver<T>,
     {
-        self.serve_with(request, target, argument, reply, |call, argument, reply| match work(call, argument) {
-            Ok(value) => reply.deliver(call, value),
-            Err(fault) => reply.fail(errno(fault)),
+        self.serve_with(request, target, argument, reply, |call, argument, reply| {
+            conclude(call, reply, work(call, argument))
         });
     }
 
@@ -303,7 +303,7 @@ impl Filesystem for Adapter {
         };
         let drop_set_id = how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID);
         self.serve(req, target, data, reply, move |call, data| {
-            call.write(Offset(offset), data, flags, drop_set_id).map(|()| data.len() as u32)
+            call.write(Offset(offset), data, flags, drop_set_id).map(|shield| (data.len() as u32, shield))
         });
     }
 
@@ -342,9 +342,21 @@ impl Filesystem for Adapter {
         self.serve(req, Target::Handle(handle), &(), reply, move |call, ()| call.allocate(Offset(offset), len, mode));
     }
 
-    fn lseek(&self, req: &Request, _: INodeNo, handle: FileHandle, offset: u64, whence: Whence, reply: ReplyLseek) {
+    fn lseek(&self, req: &Request, node: INodeNo, handle: FileHandle, offset: u64, whence: Whence, reply: ReplyLseek) {
         let to = if whence == Whence::Data { Seek::Data } else { Seek::Hole };
-        self.serve(req, Target::Handle(handle), &(), reply, move |call, ()| call.seek(Offset(offset), to));
+        let (from, target) = (Offset(offset), Target::Handle(handle));
+        let ticket = Ticket::new(req, target);
+        self.serve_with(req, target, &(), reply, move |call, (), reply| {
+            let found = call.seek(from, to);
+            if !call.may_overlook_data(from, to, &found) {
+                return conclude(call, reply, found);
+            }
+            call.mount.flusher.after_flushing(Pages { node, offset, len: 0 }, move |mount| {
+                mount.serve(ticket, false, &(), reply, move |call, (), reply| {
+                    conclude(call, reply, call.seek(from, to))
+                });
+            });
+        });
     }
 
     fn opendir(&self, req: &Request, node: INodeNo, _: OpenFlags, reply: ReplyOpen) {

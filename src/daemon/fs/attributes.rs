@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use fuser::{FileAttr, INodeNo, SetAttr, TimeOrNow};
-use page_cache::Offset;
+use page_cache::{Offset, PagedFile};
 use rustix::fs::{Access, FileType, Mode, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT, XattrFlags};
 use vault::{Attr, Entry, Fault, Result};
 
@@ -57,7 +57,7 @@ fn timespec(time: Option<TimeOrNow>) -> Timespec {
     }
 }
 
-pub fn fuse_attr(id: INodeNo, attr: &Attr, sharing: Option<&Sharing>) -> FileAttr {
+fn fuse_attr(id: INodeNo, attr: &Attr, sharing: Option<&Sharing>) -> FileAttr {
     let (uid, gid) = sharing.map_or((attr.uid, attr.gid), |sharing| sharing.range_map.shown_owner(attr.uid, attr.gid));
     FileAttr {
         ino: id,
@@ -108,7 +108,13 @@ impl Call<'_> {
         } else {
             seen.map_or_else(stat, Ok)?
         };
-        Ok(fuse_attr(node.id, &attr, self.sharing()))
+        Ok(self.shown(node, &attr))
+    }
+
+    pub fn shown(&self, node: &Node, attr: &Attr) -> FileAttr {
+        // The kernel may hold all of the contents, and tar takes a file without blocks for one hole.
+        let blocks = attr.blocks.max(u64::from(self.mount.policy.write_back && attr.kind.is_file()));
+        FileAttr { blocks, ..fuse_attr(node.id, attr, self.sharing()) }
     }
 
     fn is_root_user(&self) -> bool {
@@ -149,7 +155,7 @@ impl Call<'_> {
     pub fn set_attr(&self, changes: SetAttr, drop_set_id: bool) -> Result<FileAttr> {
         self.ensure_writable()?;
         if let Some(size) = changes.size {
-            if self.handle.is_none() {
+            if !self.handle.as_ref().is_some_and(|handle| handle.writes()) {
                 self.ensure_permitted(&self.node, Access::WRITE_OK)?;
             }
             self.truncate(&Opened::new(&self.node), Offset(size), drop_set_id)?;
@@ -181,11 +187,13 @@ impl Call<'_> {
     }
 
     pub fn truncate(&self, opened: &Opened, size: Offset, drop_set_id: bool) -> Result<()> {
-        let was = self.changing(opened, |fd, file| {
+        let resize = |fd: &_, file: &mut PagedFile| {
             let was = file.size();
             self.tree.set_size(fd, file, size).map(|()| was)
-        })?;
-        if was == size && size.0 > 0 {
+        };
+        if size.0 == 0 {
+            self.empty(opened)?;
+        } else if self.changing(opened, resize)? == size {
             let now = Timestamps { last_access: timespec(None), last_modification: timespec(Some(TimeOrNow::Now)) };
             let _ = vault::as_daemon(|| self.with_entry(&opened.node, |entry| entry.set_times(&now)));
         }

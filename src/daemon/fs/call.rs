@@ -1,6 +1,7 @@
 //! Deciding whose call a request is, and with which key it runs, waits or is refused.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use fuser::{Errno, FileHandle, INodeNo, Request, RequestId};
 use vault::{Fault, Result, Tree};
@@ -55,13 +56,25 @@ pub struct Call<'a> {
     /// `None` for the daemon's own work.
     pub grant: Option<&'a Arc<Grant>>,
     pub thread: Pid,
+    /// The kernel is filling its page cache or writing it back.
+    pub is_for_cache: bool,
     /// On a shared mount, the ids in the store that this thread has taken on.
     pub acting_as: Option<Credentials>,
 }
 
 impl<'a> Call<'a> {
     pub fn internal(mount: &'a Mount, view: &'a Arc<View>, tree: &'a Tree) -> Self {
-        Self { mount, view, tree, node: view.root.clone(), handle: None, grant: None, thread: Pid(0), acting_as: None }
+        Self {
+            mount,
+            view,
+            tree,
+            node: view.root.clone(),
+            handle: None,
+            grant: None,
+            thread: Pid(0),
+            is_for_cache: false,
+            acting_as: None,
+        }
     }
 
     /// The id mapping and cloaking in force. Backups see the store as it is.
@@ -144,7 +157,13 @@ impl Mount {
                 // Another key's node. The kernel looks the path up again, and finds this key's or none.
                 let Some(node) = node else { return fail(reply, Errno::ESTALE) };
                 let mut call = Call { node, handle, thread: ticket.thread, ..Call::internal(self, &grant.view, &tree) };
-                if !is_write_back {
+                call.is_for_cache = match ticket.target {
+                    Target::WriteBack(_) | Target::ReadAhead(_) | Target::Cached(..) => true,
+                    Target::Node(_) | Target::Attributes(_) | Target::Handle(_) => false,
+                };
+                if is_write_back {
+                    grant.view.write_backs.fetch_add(1, Ordering::Relaxed);
+                } else {
                     call.grant = Some(grant);
                     let ids = grant.loan.as_ref().and_then(|loan| loan.acts_as.as_ref()).or(credentials.as_ref());
                     call.acting_as =

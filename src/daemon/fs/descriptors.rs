@@ -7,6 +7,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use rustix::io::Errno;
 
 use super::node::Node;
 
@@ -32,6 +33,8 @@ pub struct Descriptor {
 #[derive(Default)]
 struct Ledger {
     issued: u64,
+    /// Also counts those of deleted entries, which leave the maps when their turn comes but cannot be closed.
+    open: usize,
     /// By ticket, so oldest first.
     paths: BTreeMap<u64, Weak<Node>>,
     files: BTreeMap<u64, Weak<Node>>,
@@ -65,9 +68,16 @@ impl Descriptors {
     pub fn admit(self: &Arc<Self>, node: &Arc<Node>, fd: OwnedFd, access: Access) -> Descriptor {
         let mut ledger = self.ledger.lock();
         ledger.issued += 1;
+        ledger.open += 1;
         let ticket = ledger.issued;
         ledger.page(access).insert(ticket, Arc::downgrade(node));
         Descriptor { fd: Arc::new(fd), access, ticket, owner: self.clone() }
+    }
+
+    /// Refuses one more descriptor that could never be closed, once those fill the budget. The rest need some room.
+    pub fn ensure_room_for_nameless(&self) -> Result<(), Errno> {
+        let ledger = self.ledger.lock();
+        if ledger.open - ledger.paths.len() - ledger.files.len() < self.budget { Ok(()) } else { Err(Errno::NFILE) }
     }
 
     /// Closes the oldest descriptors until the rest fit. The caller holds no node's state.
@@ -75,13 +85,12 @@ impl Descriptors {
         loop {
             let mut ledger = self.ledger.lock();
             let (paths, files) = (ledger.paths.len(), ledger.files.len());
-            if paths <= MAX_DIRECTORIES && paths + files <= self.budget {
+            if paths + files == 0 || (paths <= MAX_DIRECTORIES && ledger.open <= self.budget) {
                 return;
             }
             // Directories go first, down to a few: an open file's descriptor is what keeps it safe from outside changes.
-            let oldest = ledger
-                .page(if paths > self.budget / 8 || paths > MAX_DIRECTORIES { Access::Path } else { Access::Read })
-                .pop_first();
+            let takes_path = paths > self.budget / 8 || paths > MAX_DIRECTORIES || files == 0;
+            let oldest = ledger.page(if takes_path { Access::Path } else { Access::Read }).pop_first();
             drop(ledger);
             if let Some(node) = oldest.and_then(|(_, node)| node.upgrade()) {
                 node.close_if_linked();
@@ -101,6 +110,8 @@ impl Descriptor {
 
 impl Drop for Descriptor {
     fn drop(&mut self) {
-        self.owner.ledger.lock().page(self.access).remove(&self.ticket);
+        let mut ledger = self.owner.ledger.lock();
+        ledger.open -= 1;
+        ledger.page(self.access).remove(&self.ticket);
     }
 }

@@ -48,7 +48,7 @@ pub fn creation_mode(mode: fuser::Mode, umask: fuser::Mode) -> Mode {
 }
 
 impl Call<'_> {
-    pub fn plain_name(&self, parent: &Node, name: &OsStr) -> Result<PlainName> {
+    fn plain_name(&self, parent: &Node, name: &OsStr) -> Result<PlainName> {
         // Never ENOENT: a sync client that watches the overlay would take the ciphertext for deleted.
         let is_reserved =
             [vault::DATA_DIR, vault::META_DIR].iter().any(|reserved| reserved.to_bytes() == name.as_bytes());
@@ -56,6 +56,15 @@ impl Call<'_> {
             return Err(Errno::ACCESS.into());
         }
         Ok(PlainName::new(name.as_bytes())?)
+    }
+
+    /// A name that is about to be made or removed. The kernel lets nobody list `parent` until that is done.
+    pub fn name_to_change(&self, parent: &Node, name: &OsStr) -> Result<PlainName> {
+        let name = self.plain_name(parent, name)?;
+        if let Some(directory) = &parent.directory {
+            directory.listing.lock().snapshot.take_if(|snapshot| !snapshot.note_change(&name));
+        }
+        Ok(name)
     }
 
     pub fn is_cloaked(&self, attr: &Attr) -> bool {
@@ -101,7 +110,7 @@ impl Call<'_> {
     /// Makes an entry with `make`, which returns its backing name.
     pub fn add(&self, name: &OsStr, make: impl FnOnce(Dir, &PlainName) -> Result<BackingName>) -> Result<Registered> {
         self.ensure_writable()?;
-        let name = self.plain_name(&self.node, name)?;
+        let name = self.name_to_change(&self.node, name)?;
         let (node, generation, attr) = self.with_dir(&self.node, |dir| {
             let backing = make(dir, &name)?;
             let attr = dir.entry(&backing).attr()?;
@@ -117,7 +126,7 @@ impl Call<'_> {
     /// Gives `source` a new name in this call's directory.
     pub fn link(&self, source: INodeNo, name: &OsStr) -> Result<Registered> {
         self.ensure_writable()?;
-        let (source, name) = (self.other_node(source)?, self.plain_name(&self.node, name)?);
+        let (source, name) = (self.other_node(source)?, self.name_to_change(&self.node, name)?);
         let backing = self.with_dir(&self.node, |dir| self.with_entry(&source, |entry| dir.link(&name, entry)))?;
         self.view.renames.fetch_add(1, Ordering::SeqCst);
         let generation = self.view.nodes.register_link(&source, &self.node, &backing)?;
@@ -126,7 +135,8 @@ impl Call<'_> {
 
     pub fn remove(&self, name: &OsStr, is_dir: bool) -> Result<()> {
         self.ensure_writable()?;
-        let name = self.plain_name(&self.node, name)?;
+        let name = self.name_to_change(&self.node, name)?;
+        self.mount.descriptors.trim();
         self.with_dir(&self.node, |dir| {
             let _entries = entries_of(&self.node)?.write();
             let found = self.find_visible(dir, &name)?.ok_or(Errno::NOENT)?;
@@ -157,7 +167,8 @@ impl Call<'_> {
         // Remote stores keep a deleted file that is still open under a hidden name.
         let is_cheap = !self.mount.vault.medium().remote && (is_replaced || found.attr.blocks <= MAX_PINNED_BLOCKS);
         if state.descriptor.is_none() && !state.links.has_others() && (state.users > 0 || is_cheap) {
-            match dir.entry(&found.backing).pin() {
+            let has_room = self.mount.descriptors.ensure_room_for_nameless().map_err(vault::Fault::from);
+            match has_room.and_then(|()| dir.entry(&found.backing).pin()) {
                 Ok(fd) => state.descriptor = Some(self.mount.descriptors.admit(node, fd, Access::Path)),
                 Err(fault) if state.users > 0 => return Err(fault),
                 Err(_) => {}
@@ -177,8 +188,9 @@ impl Call<'_> {
             return Err(Errno::PERM.into());
         }
         let (from, to) = (&self.node, &self.other_node(new_parent)?);
-        let (name, new_name) = (self.plain_name(from, name)?, self.plain_name(to, new_name)?);
+        let (name, new_name) = (self.name_to_change(from, name)?, self.name_to_change(to, new_name)?);
         self.view.renames.fetch_add(1, Ordering::SeqCst);
+        self.mount.descriptors.trim();
         self.with_dir(from, |from_dir| {
             self.with_dir(to, |to_dir| {
                 let _entries = both(from, to, |dir| entries_of(dir).map(RwLock::write));

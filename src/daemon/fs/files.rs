@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::io::IoSlice;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use fuser::{FallocateFlags, FileHandle, FopenFlags, OpenAccMode, OpenFlags};
@@ -20,6 +21,7 @@ use super::entries::Registered;
 use super::handles::{Handle, HandleKind};
 use super::node::Node;
 use super::opened::{Content, Opened};
+use super::shield::Shield;
 
 /// A file up to this size goes into the kernel's cache when it is opened, which saves the request to read it.
 const MAX_PREFILL: u64 = 128 * 1024;
@@ -47,10 +49,7 @@ impl Call<'_> {
         }
         let fd = self.descriptor(node, access)?;
         if truncates {
-            // What is there need not be read, or even be readable.
-            opened.file.content.write().loaded.get_or_insert_with(|| (PagedFile::empty(), Instant::now()));
-            self.truncate(&opened, Offset(0), drop_set_id)
-                .inspect_err(|_| opened.file.content.write().loaded = None)?;
+            self.truncate(&opened, Offset(0), drop_set_id)?;
         }
         self.add_handle(opened, &fd, flags)
     }
@@ -66,9 +65,12 @@ impl Call<'_> {
         self.ensure_writable()?;
         let made = self.with_dir(&self.node, |dir| match name {
             Some(name) => {
-                dir.create_file(&self.plain_name(&self.node, name)?, mode).map(|(backing, fd)| (Some(backing), fd))
+                dir.create_file(&self.name_to_change(&self.node, name)?, mode).map(|(backing, fd)| (Some(backing), fd))
             }
-            None => dir.create_unnamed_file(mode).map(|fd| (None, fd)),
+            None => {
+                self.mount.descriptors.ensure_room_for_nameless()?;
+                dir.create_unnamed_file(mode).map(|fd| (None, fd))
+            }
         });
         let (entry, open) = match (made, name) {
             // Someone else made it since the kernel looked.
@@ -98,7 +100,7 @@ impl Call<'_> {
         let opened = Opened::new(&node);
         opened.file.content.write().loaded.get_or_insert_with(|| (PagedFile::empty(), Instant::now()));
         let fd = self.adopt(&node, fd, Access::Write);
-        let attr = super::attributes::fuse_attr(node.id, &attr, self.sharing());
+        let attr = self.shown(&node, &attr);
         Ok((Registered { node, attr, generation }, self.add_handle(opened, &fd, flags)))
     }
 
@@ -119,7 +121,9 @@ impl Call<'_> {
             // Only former key holders have it open. They could map or splice whatever came into the cache.
             content.direct = true;
         }
+        let writes = flags.acc_mode() != OpenAccMode::O_RDONLY;
         content.handles += 1;
+        content.writers += u32::from(writes);
         let direct = content.direct;
         drop(content);
         let mut reply = FopenFlags::FOPEN_NOFLUSH;
@@ -128,7 +132,7 @@ impl Call<'_> {
         let handle = Handle {
             node: opened.node.clone(),
             grant: Mutex::new(grant),
-            kind: HandleKind::File { opened, direct, writes: flags.acc_mode() != OpenAccMode::O_RDONLY },
+            kind: HandleKind::File { opened, direct, writes },
         };
         Ok((self.mount.handles.insert(handle), reply))
     }
@@ -165,10 +169,15 @@ impl Call<'_> {
     }
 
     pub fn read(&self, offset: Offset, len: usize, mut deliver: impl FnMut(&[IoSlice])) -> Result<()> {
-        self.reading(self.file()?.0, |fd, file| self.tree.read(fd, file, (offset, len), &mut deliver))
+        let opened = self.file()?.0;
+        if self.is_for_cache {
+            opened.file.has_cached_read.store(true, Ordering::SeqCst);
+        }
+        self.reading(opened, |fd, file| self.tree.read(fd, file, (offset, len), &mut deliver))
     }
 
-    pub fn write(&self, offset: Offset, data: &[u8], flags: OpenFlags, drop_set_id: bool) -> Result<()> {
+    /// With a shield, the kernel must drop its pages before the caller hears that the write is done.
+    pub fn write(&self, offset: Offset, data: &[u8], flags: OpenFlags, drop_set_id: bool) -> Result<Option<Shield>> {
         self.ensure_writable()?;
         let (opened, direct) = self.file()?;
         if drop_set_id {
@@ -177,12 +186,21 @@ impl Call<'_> {
         // The kernel appends at the size that it remembers, which would overwrite what someone else has added.
         let policy = &self.mount.policy;
         let seeks_end = flags.0 & libc::O_APPEND != 0 && policy.outside_changes && !policy.write_back;
-        self.changing(opened, |fd, file| {
-            let offset = if seeks_end { file.size() } else { offset };
-            self.tree.change(fd, file, |file, io, buffer| file.write(io, buffer, offset, data))
+        let shield = self.changing(opened, |fd, file| {
+            let start = if seeks_end { file.size().0 } else { offset.0 };
+            let whole = start..start.saturating_add(data.len() as u64);
+            for part in opened.file.shielded.around(whole.clone(), self.is_for_cache) {
+                let bytes = &data[(part.start - start) as usize..(part.end - start) as usize];
+                self.tree.change(fd, file, |file, io, buffer| file.write(io, buffer, Offset(part.start), bytes))?;
+            }
+            let is_mapped = direct && !self.is_for_cache && opened.file.has_cached_read.load(Ordering::SeqCst);
+            Ok(is_mapped.then(|| Shield::over(&opened.file, whole)))
         })?;
         // After a write through its cache the kernel sends an fsync of its own.
-        if direct && flags.0 & libc::O_DSYNC != 0 { self.sync(flags.0 & libc::O_SYNC != libc::O_SYNC) } else { Ok(()) }
+        if direct && flags.0 & libc::O_DSYNC != 0 {
+            self.sync(flags.0 & libc::O_SYNC != libc::O_SYNC)?;
+        }
+        Ok(shield)
     }
 
     pub fn sync(&self, data_only: bool) -> Result<()> {
@@ -210,5 +228,14 @@ impl Call<'_> {
 
     pub fn seek(&self, from: Offset, to: Seek) -> Result<Offset> {
         self.reading(self.file()?.0, |fd, file| Ok(file.seek(self.tree.io(fd), from, to)?.ok_or(Errno::NXIO)?))
+    }
+
+    /// Whether what `seek` has taken for a hole or the end may be data that the kernel has not written back yet.
+    pub fn may_overlook_data(&self, from: Offset, to: Seek, found: &Result<Offset>) -> bool {
+        let Ok((opened, _)) = self.file() else { return false };
+        let content = opened.file.content.read();
+        let end = content.loaded.as_ref().map(|(file, _)| file.size()).filter(|_| !self.mount.policy.write_back);
+        let skips_nothing = found.as_ref().is_ok_and(|&at| if to == Seek::Data { at == from } else { Some(at) == end });
+        content.writers > 0 && !skips_nothing
     }
 }

@@ -8,7 +8,6 @@ use fuser::{FileHandle, INodeNo};
 use parking_lot::{Mutex, RwLock};
 
 use super::View;
-use super::listing::Snapshot;
 use super::node::Node;
 use super::opened::Opened;
 use crate::daemon::keys::Grant;
@@ -21,13 +20,27 @@ pub struct Handle {
 
 pub enum HandleKind {
     File { opened: Opened, direct: bool, writes: bool },
-    Directory(Mutex<Option<Snapshot>>),
+    Directory,
+}
+
+impl Handle {
+    pub fn writes(&self) -> bool {
+        matches!(self.kind, HandleKind::File { writes: true, .. })
+    }
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        if let HandleKind::File { opened, .. } = &self.kind {
-            opened.file.content.write().handles -= 1;
+        if let HandleKind::File { opened, writes, .. } = &self.kind {
+            let mut content = opened.file.content.write();
+            content.handles -= 1;
+            content.writers -= u32::from(*writes);
+        } else if let Some(directory) = &self.node.directory {
+            let mut listing = directory.listing.lock();
+            listing.handles -= 1;
+            if listing.handles == 0 {
+                listing.snapshot = None;
+            }
         }
     }
 }
@@ -57,9 +70,7 @@ impl Handles {
     pub fn grant_on(&self, node: INodeNo, for_writing: bool) -> Option<Arc<Grant>> {
         let open = self.open.read();
         open.values()
-            .filter(|handle| {
-                handle.node.id == node && (!for_writing || matches!(handle.kind, HandleKind::File { writes: true, .. }))
-            })
+            .filter(|handle| handle.node.id == node && (!for_writing || handle.writes()))
             .map(|handle| handle.grant.lock().clone())
             .find(|grant| grant.is_live() && !(for_writing && grant.is_read_only()))
     }
@@ -73,11 +84,8 @@ impl Handles {
         self.of(view).iter().filter(|handle| !handle.grant.lock().is_live()).map(|handle| handle.node.id).collect()
     }
 
-    pub fn forget_listings(&self, view: &Arc<View>) {
-        for handle in self.of(view) {
-            if let HandleKind::Directory(snapshot) = &handle.kind {
-                *snapshot.lock() = None;
-            }
-        }
+    /// The nodes that are open for writing.
+    pub fn written(&self, view: &Arc<View>) -> Vec<INodeNo> {
+        self.of(view).iter().filter(|handle| handle.writes()).map(|handle| handle.node.id).collect()
     }
 }

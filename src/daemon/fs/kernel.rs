@@ -38,8 +38,8 @@ pub struct Kernel {
 }
 
 pub fn negotiate(config: &mut KernelConfig, policy: &Policy, default_permissions: bool) -> std::io::Result<Features> {
-    let mut wanted = InitFlags::FUSE_ATOMIC_O_TRUNC
-        | InitFlags::FUSE_DONT_MASK
+    // Not `FUSE_ATOMIC_O_TRUNC`: the kernel holds no lock for it, so an append could land at the old end.
+    let mut wanted = InitFlags::FUSE_DONT_MASK
         | InitFlags::FUSE_DO_READDIRPLUS
         | InitFlags::FUSE_PARALLEL_DIROPS
         | InitFlags::FUSE_HANDLE_KILLPRIV_V2

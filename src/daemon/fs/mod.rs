@@ -1,6 +1,6 @@
 //! The file system: fuser's requests, mapped onto the trees of the unlocked keys.
 //!
-//! Locks are taken in this order: a view's tree, a directory's entries, an open file's content, a node's state.
+//! Locks are taken in this order: a view's tree, a directory's listing, its entries, an open file's content, a node's state.
 
 mod adapter;
 mod attributes;
@@ -8,6 +8,7 @@ mod call;
 mod descriptors;
 mod entries;
 mod files;
+mod flusher;
 mod handles;
 mod kernel;
 mod links;
@@ -18,6 +19,8 @@ mod node_table;
 mod opened;
 mod recovery;
 mod replies;
+mod shield;
+mod snapshot;
 mod view;
 
 use std::path::PathBuf;
@@ -76,14 +79,15 @@ pub struct Mount {
     pub pacer: Arc<Pacer>,
     pub kernel: OnceLock<Kernel>,
     descriptors: Arc<descriptors::Descriptors>,
+    flusher: flusher::Flusher,
     gate: AtomicU8,
     runs_as_root: bool,
 }
 
 impl Mount {
-    pub fn new(vault: Vault, mount_point: PathBuf, policy: Policy, descriptor_budget: usize) -> Self {
+    pub fn new(vault: Vault, mount_point: PathBuf, policy: Policy, descriptor_budget: usize) -> Arc<Self> {
         let gate = if policy.sharing.is_some() { Gate::EveryEntry } else { Gate::Locked };
-        Self {
+        Arc::new_cyclic(|mount| Self {
             policy,
             vault,
             mount_point,
@@ -96,9 +100,10 @@ impl Mount {
             pacer: Arc::default(),
             kernel: OnceLock::new(),
             descriptors: Arc::new(descriptors::Descriptors::new(descriptor_budget)),
+            flusher: flusher::Flusher::new(mount.clone()),
             gate: AtomicU8::new(gate as u8),
             runs_as_root: rustix::process::geteuid().is_root(),
-        }
+        })
     }
 
     pub fn kernel(&self) -> &Kernel {

@@ -11,6 +11,7 @@ use vault::{Attr, DirIndex, Tree};
 use super::descriptors::Descriptor;
 use super::links::Links;
 use super::opened::OpenFile;
+use super::snapshot::Listing;
 
 pub struct Node {
     pub id: INodeNo,
@@ -41,6 +42,7 @@ pub struct Directory {
     /// The kernel does the same, except when it revalidates.
     pub entries: RwLock<()>,
     index: Mutex<Option<Arc<DirIndex>>>,
+    pub listing: Mutex<Listing>,
     /// How many links name this directory as their parent.
     pub children: AtomicU32,
     /// An entry has been looked up since the latest listing began, so whoever lists wants attributes too.
@@ -92,7 +94,10 @@ impl Node {
     }
 
     pub fn forget_plaintext(&self) {
-        self.directory.iter().for_each(|directory| *directory.index.lock() = None);
+        if let Some(directory) = &self.directory {
+            directory.listing.lock().snapshot = None;
+            *directory.index.lock() = None;
+        }
         let open = {
             let mut state = self.state.lock();
             state.is_cached = false;

@@ -2,9 +2,10 @@
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
-use page_cache::PagedFile;
+use page_cache::{Offset, PagedFile};
 use parking_lot::{RwLock, RwLockWriteGuard};
 use vault::{Fault, Result};
 
@@ -19,6 +20,9 @@ const FRESH_FOR: Duration = Duration::from_millis(250);
 pub struct OpenFile {
     /// Held for writing from reading a page to storing it again, and from a file's first backing call to its last.
     pub content: RwLock<Content>,
+    /// The kernel has read a page into its cache. With handles that bypass the cache, that means a mapping.
+    pub has_cached_read: AtomicBool,
+    pub shielded: super::shield::Shielded,
 }
 
 #[derive(Default)]
@@ -27,6 +31,8 @@ pub struct Content {
     /// It has been read whole and mended, so what damage is left is real.
     pub surveyed: bool,
     pub handles: u32,
+    /// How many of them may write.
+    pub writers: u32,
     /// The handles bypass the kernel's page cache. All do or none does, so no write ever races a cached read.
     pub direct: bool,
     /// One log line per open file is enough.
@@ -90,6 +96,15 @@ impl Call<'_> {
     pub fn changing<T>(&self, opened: &Opened, work: impl Fn(&OwnedFd, &mut PagedFile) -> Result<T>) -> Result<T> {
         let fd = self.descriptor(&opened.node, Access::Write)?;
         self.exclusively(opened, opened.file.content.write(), &fd, work)
+    }
+
+    /// What is there need not be read, or even be readable.
+    pub fn empty(&self, opened: &Opened) -> Result<()> {
+        let fd = self.descriptor(&opened.node, Access::Write)?;
+        let (mut content, mut file) = (opened.file.content.write(), PagedFile::empty());
+        self.tree.set_size(&fd, &mut file, Offset(0))?;
+        content.loaded = Some((file, Instant::now()));
+        Ok(())
     }
 
     /// As [`Call::changing`], beside other readers.

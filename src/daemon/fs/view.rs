@@ -26,6 +26,8 @@ pub struct View {
     pub mended: Mutex<Vec<String>>,
     /// Counts renames and new links, which can carry a file past the scan after a crash.
     pub(super) renames: AtomicU64,
+    /// Counts the requests in which the kernel stores what it has kept.
+    pub write_backs: AtomicU64,
 }
 
 impl View {
@@ -104,6 +106,7 @@ impl Views {
             tree: RwLock::new(None),
             mended: Mutex::default(),
             renames: AtomicU64::new(0),
+            write_backs: AtomicU64::new(0),
         });
         let end = views.len().min(position + 1);
         views.splice(position..end, [view.clone()]);

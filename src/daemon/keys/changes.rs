@@ -3,8 +3,9 @@
 //! All of this blocks on the kernel, so it runs on a thread that serves no requests and holds none of their locks.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use cipher::Key;
@@ -18,6 +19,9 @@ const MAX_GRANTS_PER_USER: usize = 256;
 /// An invalidation that takes longer may be stuck behind a call that waits for a key.
 const STALL: Duration = Duration::from_millis(50);
 const MAX_DRAIN_ROUNDS: usize = 16;
+/// A write that adds no page for this long is taken to have ended.
+const WRITE_PAUSE: Duration = Duration::from_millis(100);
+const MAX_WRITE_WAIT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Ending {
@@ -136,14 +140,32 @@ impl Mount {
     fn lock_view(self: &Arc<Self>, view: &Arc<View>) -> Option<Closing> {
         view.await_calls();
         self.drain(view, view.nodes.ids().into_iter().map(Pages::all).collect());
+        if self.policy.write_back {
+            self.await_buffered_writes(view);
+        }
         self.forget_top_names(view);
         self.kernel().forget_all_names();
         let closing = view.take_tree()?.close();
-        self.handles.forget_listings(view);
         view.nodes.forget_plaintext();
         crate::sys::trim_heap();
         log::info!("key {} is locked", view.key_id);
         Some(closing)
+    }
+
+    /// A `write` that has begun fills the kernel's cache without asking, and only its pages show that it goes on.
+    fn await_buffered_writes(self: &Arc<Self>, view: &Arc<View>) {
+        let deadline = Instant::now() + MAX_WRITE_WAIT;
+        loop {
+            let (files, before) = (self.handles.written(view), view.write_backs.load(Ordering::Relaxed));
+            if files.is_empty() || Instant::now() > deadline {
+                return;
+            }
+            std::thread::sleep(WRITE_PAUSE);
+            self.drain(view, files.into_iter().map(Pages::all).collect());
+            if view.write_backs.load(Ordering::Relaxed) == before {
+                return;
+            }
+        }
     }
 
     /// Makes the kernel write back and drop `pages`, and the attributes of their inodes.

@@ -20,6 +20,15 @@ impl Mapping {
         unsafe { self.0.add(at).copy_from(bytes.as_ptr(), bytes.len()) }
     }
 
+    /// One `write` call that is slow, since each page that it needs is fetched on its own.
+    pub fn trickle_into(&self, file: &File) -> usize {
+        // SAFETY: the range is this mapping, and nothing changes it during the call.
+        unsafe {
+            mm::madvise(self.0.cast(), self.1, mm::Advice::Random).unwrap();
+            rustix::io::write(file, std::slice::from_raw_parts(self.0, self.1)).unwrap()
+        }
+    }
+
     /// Through the kernel, so that a page that cannot be had is an error and not `SIGBUS`.
     pub fn read(&self, at: usize, len: usize) -> std::io::Result<Vec<u8>> {
         assert!(at + len <= self.1);
