@@ -2,12 +2,12 @@
 
 use std::ffi::OsString;
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::ffi::OsStringExt;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::process::Command;
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags};
 use rustix::mount::UnmountFlags;
 
 pub const SUBTYPE: &str = "cryptfs";
@@ -18,10 +18,11 @@ pub struct MountInfo {
     /// `major:minor`, which names the FUSE connection.
     pub device: String,
     pub mount_point: PathBuf,
-    /// The vault, as [`source_text`] gives it.
+    /// Where the vault was when it was mounted, as [`source_text`] gives it.
     pub source: String,
     pub owner: u32,
     pub is_ciphertext: bool,
+    pub is_shared: bool,
 }
 
 /// A mount's source must be text, which a path need not be.
@@ -35,12 +36,19 @@ impl MountInfo {
         Ok(std::fs::read("/proc/self/mountinfo")?.split(|&byte| byte == b'\n').filter_map(Self::parse).collect())
     }
 
-    /// The mount whose mount point or vault is `path`.
-    pub fn find(path: &Path) -> io::Result<Option<Self>> {
-        let path = real_path(path)?;
-        let source = source_text(&path);
-        let mut mounts = Self::all()?.into_iter().rev().filter(|mount| !mount.is_ciphertext);
-        Ok(mounts.find(|mount| mount.mount_point == path || mount.source == source))
+    /// The mounts that show plain files, newest first.
+    pub fn plain() -> io::Result<impl Iterator<Item = Self>> {
+        Ok(Self::all()?.into_iter().rev().filter(|mount| !mount.is_ciphertext))
+    }
+
+    /// The mount at the real path `mount_point`.
+    pub fn find(mount_point: &Path) -> io::Result<Option<Self>> {
+        Ok(Self::plain()?.find(|mount| mount.mount_point == mount_point))
+    }
+
+    /// The mount that the real path `path` lies in.
+    pub fn around(path: &Path) -> Option<Self> {
+        Self::plain().ok()?.find(|mount| path.starts_with(&mount.mount_point))
     }
 
     fn parse(line: &[u8]) -> Option<Self> {
@@ -50,13 +58,15 @@ impl MountInfo {
         let subtype = kind
             .strip_prefix(b"fuse.")
             .filter(|kind| [SUBTYPE, CIPHERTEXT_SUBTYPE].map(str::as_bytes).contains(kind))?;
-        let owner = std::str::from_utf8(options).ok()?.split(',').find_map(|option| option.strip_prefix("user_id="))?;
+        let mut options = std::str::from_utf8(options).ok()?.split(',');
+        let owner = options.clone().find_map(|option| option.strip_prefix("user_id="))?;
         Some(Self {
             device: String::from_utf8(fields[2].into()).ok()?,
             mount_point: OsString::from_vec(unescape(fields[4])).into(),
             source: String::from_utf8(unescape(source)).ok()?,
             owner: owner.parse().ok()?,
             is_ciphertext: subtype != SUBTYPE.as_bytes(),
+            is_shared: options.any(|option| option == "allow_other"),
         })
     }
 
@@ -84,17 +94,68 @@ impl MountInfo {
         match output.status.success() {
             true => Ok(()),
             false if complaint.ends_with("busy") => Err(io::ErrorKind::ResourceBusy.into()),
+            false if self.owner != rustix::process::getuid().as_raw() => Err(io::Error::other(format!(
+                "that needs root, since {} mounted it. `cryptfs lock` wipes your own keys",
+                crate::process::user_name(self.owner)
+            ))),
             false => Err(io::Error::other(complaint)),
         }
     }
 }
 
+/// What tells a directory from every other, wherever it is moved.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct DirectoryId {
+    device: (u32, u32),
+    inode: u64,
+}
+
+impl DirectoryId {
+    pub fn at(path: impl AsRef<Path>) -> Option<Self> {
+        Self::read(CWD, path.as_ref())
+    }
+
+    pub fn of(dir: impl AsFd) -> Option<Self> {
+        Self::read(dir, Path::new(""))
+    }
+
+    /// From the kernel's cache, so that a locked vault or a server that is down does not matter.
+    fn read(dir: impl AsFd, path: &Path) -> Option<Self> {
+        let stat =
+            rustix::fs::statx(dir, path, AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::INO).ok()?;
+        Some(Self { device: (stat.stx_dev_major, stat.stx_dev_minor), inode: stat.stx_ino })
+    }
+}
+
+/// Where an open directory is now.
+pub fn path_of(dir: impl AsFd) -> io::Result<PathBuf> {
+    std::fs::read_link(format!("/proc/self/fd/{}", dir.as_fd().as_raw_fd()))
+}
+
+/// Works in a locked vault too, where the kernel has dropped the directory's name and takes it for deleted.
+pub fn working_directory() -> io::Result<PathBuf> {
+    std::env::current_dir().or_else(|error| {
+        let link = std::fs::read_link("/proc/self/cwd")?.into_os_string().into_vec();
+        let path = link.strip_suffix(b" (deleted)").map(|path| PathBuf::from(OsString::from_vec(path.into())));
+        path.filter(|path| MountInfo::around(path).is_some()).ok_or(error)
+    })
+}
+
 /// The absolute path without symlinks. Unlike `canonicalize`, it asks nothing of the last component.
 pub fn real_path(path: &Path) -> io::Result<PathBuf> {
-    // Drops a trailing slash or dot, which would make the kernel look inside.
-    let tidy: PathBuf = std::path::absolute(path)?.components().collect();
+    let mut tidy = if path.is_absolute() { PathBuf::new() } else { working_directory()? };
+    // Components drop a trailing slash or dot, which would make the kernel look inside.
+    let mut steps = path.components().filter(|&step| step != Component::CurDir).peekable();
+    // The working directory's path holds no symlink, and the kernel would not climb out of a locked vault.
+    while steps.next_if_eq(&Component::ParentDir).is_some() {
+        tidy.pop();
+    }
+    if steps.peek().is_none() {
+        return Ok(tidy);
+    }
+    tidy.extend(steps);
     match rustix::fs::open(&tidy, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) {
-        Ok(fd) => std::fs::read_link(format!("/proc/self/fd/{}", fd.as_raw_fd())),
+        Ok(fd) => path_of(fd),
         Err(_) => match (tidy.parent(), tidy.file_name()) {
             (Some(parent), Some(name)) => Ok(real_path(parent)?.join(name)),
             _ => Ok(tidy),

@@ -177,7 +177,7 @@ fn obtain_key(args: &MountArgs, target: &Target) -> Result<Option<Key>> {
         };
     }
     let vault = match target.vault() {
-        Err(error) if matches!(error.downcast_ref(), Some(vault::Error::NotAVault)) => {
+        Err(error) if matches!(Vault::open(&target.path), Err(vault::Error::NotAVault)) => {
             return offer_to_create(args, target, error);
         }
         vault => vault?,

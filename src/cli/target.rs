@@ -1,20 +1,53 @@
 //! The vault that a command names, by its own path or by its mount point.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
+use rustix::io::Errno;
 use vault::{Keyring, Vault};
 
 use super::exit;
 use super::terminal::{quoted, shown};
 use crate::control::Client;
-use crate::mounts::{MountInfo, real_path};
+use crate::mounts::{DirectoryId, MountInfo, path_of, real_path, source_text};
 
 pub enum State {
     Unmounted,
     Mounted(Client),
     /// The daemon has died, and its mount fails every call.
     Dead(MountInfo),
+}
+
+impl State {
+    fn of(mount: MountInfo, vault: &Path) -> Result<Self> {
+        let is_admitted = mount.is_shared || [0, mount.owner].contains(&rustix::process::geteuid().as_raw());
+        let obstacle = match Client::find(&mount)? {
+            Some(client) if is_admitted => return Ok(Self::Mounted(client)),
+            None if mount.is_dead() => return Ok(Self::Dead(mount)),
+            Some(_) => "and serves nobody else",
+            None => "but its daemon cannot be reached from here",
+        };
+        let owner = crate::process::user_name(mount.owner);
+        Err(anyhow!("{}: mounted by {owner}, {obstacle}. Try again as that user", shown(vault)))
+    }
+}
+
+/// A mounted vault can be moved and another put in its place, so the path counts only if the daemon does not say.
+fn serves(mount: &MountInfo, vault: &Path) -> bool {
+    let has_its_path = mount.source == source_text(vault);
+    // Anyone else's daemon could claim the vault, to be sent its key.
+    let is_trusted = || {
+        [0, rustix::process::geteuid().as_raw()].contains(&mount.owner)
+            || vault.metadata().is_ok_and(|metadata| metadata.uid() == mount.owner)
+    };
+    let store = (has_its_path || is_trusted()).then(|| Client::find(mount).ok()??.glance_at_store()).flatten();
+    store.and_then(DirectoryId::of).map_or(has_its_path, |store| Some(store) == DirectoryId::at(vault))
+}
+
+/// The vault whose store is the real path `path`, or holds it. A mount shows no `cryptfs.data`, so it does not count.
+pub fn store_around(path: &Path) -> Option<&Path> {
+    path.ancestors().find(|dir| dir.join(&*vault::DATA_DIR.to_string_lossy()).is_dir())
 }
 
 pub struct Target {
@@ -26,26 +59,20 @@ pub struct Target {
 impl Target {
     pub fn find(path: &Path) -> Result<Self> {
         let path = real_path(path).with_context(|| shown(path))?;
-        match MountInfo::find(&path)? {
-            Some(mount) => Self::of_mount(mount),
-            None => Ok(Self { path, state: State::Unmounted }),
+        if let Some(mount) = MountInfo::find(&path)? {
+            return Self::of_mount(mount);
         }
+        let serving = MountInfo::plain()?.find(|mount| serves(mount, &path));
+        Ok(Self { state: serving.map_or(Ok(State::Unmounted), |mount| State::of(mount, &path))?, path })
     }
 
     pub fn of_mount(mount: MountInfo) -> Result<Self> {
-        let is_overlay = crate::mounts::source_text(&mount.mount_point) == mount.source;
-        let path = if is_overlay { mount.mount_point.clone() } else { mount.source.clone().into() };
-        let state = match Client::find(&mount)? {
-            Some(client) => State::Mounted(client),
-            None if mount.is_dead() => State::Dead(mount),
-            None => {
-                let owner = crate::process::user_name(mount.owner);
-                return Err(anyhow!(
-                    "{}: mounted by {owner}, but its daemon cannot be reached from here. Try again as that user",
-                    shown(&path)
-                ));
-            }
-        };
+        let is_overlay = source_text(&mount.mount_point) == mount.source;
+        let mut path = if is_overlay { mount.mount_point.clone() } else { mount.source.clone().into() };
+        let state = State::of(mount, &path)?;
+        if !is_overlay && let State::Mounted(client) = &state {
+            path = client.glance_at_store().and_then(|store| path_of(store).ok()).unwrap_or(path);
+        }
         Ok(Self { path, state })
     }
 
@@ -84,7 +111,34 @@ impl Target {
                 self.explain(vault.exists().and_then(|exists| exists.then_some(vault).ok_or(vault::Error::NotAVault)))
             }
             State::Dead(mount) if mount.mount_point == self.path => Err(self.dead()),
-            State::Dead(_) | State::Unmounted => self.explain(Vault::open(&self.path)),
+            State::Dead(_) | State::Unmounted => {
+                self.explain(Vault::open(&self.path).map_err(|error| self.name_enclosing_vault(error)))
+            }
+        }
+    }
+
+    fn name_enclosing_vault(&self, error: vault::Error) -> anyhow::Error {
+        if !matches!(error, vault::Error::NotAVault | vault::Error::Fault(vault::Fault::Os(Errno::NOKEY))) {
+            return error.into();
+        }
+        let mounted = MountInfo::around(&self.path).map(|mount| mount.mount_point);
+        match mounted.as_deref().or_else(|| store_around(&self.path)) {
+            Some(vault) => {
+                exit::with(exit::NOT_A_VAULT, format!("lies inside the vault {}. Give that path", shown(vault)))
+            }
+            None => error.into(),
+        }
+    }
+
+    /// For a vault with no mount here. Its key may still be in a daemon that this mount table does not show.
+    pub fn ensure_unused(&self) -> Result<()> {
+        match self.vault()?.lock() {
+            Err(vault::Error::Busy) => Err(anyhow!(
+                "{}: no mount of it is found here, but it is in use, so its key may be in memory. \
+                 Wait for other cryptfs commands, or find its daemon with `pgrep -a cryptfs` and `kill` it",
+                shown(&self.path)
+            )),
+            locked => self.explain(locked),
         }
     }
 

@@ -179,7 +179,7 @@ impl Lock {
     pub fn run(self) -> Result<()> {
         let target = Target::find(&self.vault)?;
         if let State::Unmounted = target.state {
-            target.vault()?;
+            target.ensure_unused()?;
             tell(format_args!("{} is not mounted, so no key is in memory.", shown(&target.path)));
             return Ok(());
         }

@@ -8,7 +8,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use super::target::{State, Target};
 use super::terminal::{quoted, shown, tell};
 use crate::control::Request;
-use crate::mounts::{MountInfo, source_text};
+use crate::mounts::{MountInfo, source_text, working_directory};
 
 /// Unmount a vault, and wait until everything is on the disk
 #[derive(clap::Args)]
@@ -38,7 +38,7 @@ impl Unmount {
             }
             State::Dead(_) => {}
             State::Unmounted => {
-                target.vault()?;
+                target.ensure_unused()?;
                 tell(format_args!("{} is not mounted.", shown(&target.path)));
             }
         }
@@ -48,7 +48,7 @@ impl Unmount {
 
 fn unmount(mount: &MountInfo) -> Result<()> {
     let (path, quoted) = (shown(&mount.mount_point), quoted(&mount.mount_point));
-    let stands_inside = std::env::current_dir().is_ok_and(|dir| dir.starts_with(&mount.mount_point));
+    let stands_inside = working_directory().is_ok_and(|dir| dir.starts_with(&mount.mount_point));
     let leave = if stands_inside { "You are in it; leave: cd\n  " } else { "" };
     match mount.unmount(false) {
         Err(error) if error.kind() == std::io::ErrorKind::ResourceBusy => bail!(

@@ -4,6 +4,7 @@ use std::io::{IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use cipher::Key;
@@ -15,10 +16,15 @@ use super::{Audience, Lifetime, MAX_REPLY_LEN, Request, Status, Unlocked, frame,
 use crate::mounts::MountInfo;
 use crate::process::Pid;
 
+const PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
 pub struct Client {
     pub mount: MountInfo,
     name: String,
     pub daemon: Pid,
+    /// How long to wait for a reply.
+    patience: Option<Duration>,
 }
 
 impl Client {
@@ -30,7 +36,12 @@ impl Client {
         let names = text.lines().filter_map(|line| line.rsplit_once(" @")).map(|(_, name)| name);
         let names: std::collections::BTreeSet<_> = names.filter(|name| name.starts_with(&prefix)).collect();
         let reach = |name: &str| {
-            Some(Self { mount: mount.clone(), name: name.into(), daemon: connect(name, mount.owner).ok()?.1 })
+            Some(Self {
+                mount: mount.clone(),
+                name: name.into(),
+                daemon: connect(name, mount.owner).ok()?.1,
+                patience: None,
+            })
         };
         let mut clients: Vec<_> = names.into_iter().filter_map(reach).collect();
         ensure!(
@@ -55,13 +66,18 @@ impl Client {
 
     /// The vault's directory, which an overlay hides.
     pub fn vault(&self) -> Result<Vault> {
-        let ((), dir) = self.exchange(&Request::Store, None)?;
-        Ok(Vault::from_fd(dir.context("the daemon sent no directory")?)?)
+        Ok(Vault::from_fd(self.exchange::<()>(&Request::Store, None)?.1.context("the daemon sent no directory")?)?)
+    }
+
+    /// The same directory, to see which it is. A stopped daemon must not hang the commands for other vaults.
+    pub fn glance_at_store(&self) -> Option<OwnedFd> {
+        Self { patience: Some(PATIENCE), ..self.clone() }.exchange::<()>(&Request::Store, None).ok()?.1
     }
 
     fn exchange<T: DeserializeOwned>(&self, request: &Request, key: Option<&Key>) -> Result<(T, Option<OwnedFd>)> {
         let talk = || -> Result<_> {
             let (mut stream, _) = connect(&self.name, self.mount.owner)?;
+            stream.set_read_timeout(self.patience)?;
             stream.write_all(&frame(request))?;
             if let Some(key) = key {
                 stream.write_all(key.master().expose_secret())?;
@@ -97,7 +113,7 @@ fn connect(name: &str, owner: u32) -> Result<(UnixStream, Pid)> {
     let flags = net::SocketFlags::CLOEXEC;
     let stream = UnixStream::from(net::socket_with(net::AddressFamily::UNIX, net::SocketType::STREAM, flags, None)?);
     // A listener that never accepts must not hang the command.
-    stream.set_write_timeout(Some(std::time::Duration::from_secs(2)))?;
+    stream.set_write_timeout(Some(PATIENCE))?;
     net::connect(&stream, &net::SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
     let peer = nix::sys::socket::getsockopt(&stream, nix::sys::socket::sockopt::PeerCredentials)?;
     ensure!(peer.uid() == owner, "the socket belongs to user {}", peer.uid());

@@ -252,3 +252,44 @@ fn the_control_socket_ignores_other_users_and_survives_nonsense() {
         assert_eq!(impostor.accept().unwrap().0.read(&mut [0; 1]).unwrap(), 0);
     });
 }
+
+#[test]
+fn a_mounted_vault_is_found_wherever_it_is_moved() {
+    rootless(|scene| {
+        scene.init("").ok("mkdir m; cp -a v copy; echo 'the second passphrase' > pw2");
+        scene.mount("m").ok("echo secret > m/file; mv v moved; mv copy v");
+        assert_eq!(scene.status()["state"], "unmounted");
+        assert!(scene.ok("cryptfs status m").contains("/moved: mounted at"));
+        scene.ok("cryptfs passwd --passfile pw --new-passfile pw2 v; cryptfs ls --passfile pw2 v");
+        scene.sh("cryptfs lock moved; cat m/file").fails_with(NO_KEY);
+        assert_eq!(scene.ok("cryptfs unmount moved; ls m; cryptfs ls --passfile pw moved"), "file");
+    });
+}
+
+#[test]
+fn a_daemon_whose_mount_is_out_of_sight_is_not_denied() {
+    rootless(|scene| {
+        let mut user = Shell::new(scene.init("").mount("--scope user"));
+        user.ok("cd v; fusermount3 -uz ~/v");
+        for command in ["cryptfs lock v", "cryptfs unmount v"] {
+            scene.sh(command).fails_with("its key may be in memory");
+        }
+        drop(user);
+        eventually("the daemon has gone", || scene.sh("cryptfs lock v").text.contains("no key is in memory"));
+    });
+}
+
+#[test]
+fn relative_paths_work_from_inside_a_locked_vault() {
+    rootless(|scene| {
+        let mut shell = Shell::new(scene.init(""));
+        shell.ok("cryptfs-mount --passfile pw v; mkdir -p v/dir/below");
+        let enclosing = format!("lies inside the vault {}.", scene.path("v").display());
+        for (dir, top) in [("dir", ".."), ("dir/below", "../../../v")] {
+            shell.sh(format!("cd ~/v/{dir}; cryptfs lock .")).fails_with(&enclosing);
+            assert!(shell.ok(format!("cryptfs lock {top} && cryptfs status {top}")).contains("mounted, locked"));
+            shell.sh("cryptfs unlock --passfile ~/pw .").fails_with(&enclosing);
+            shell.ok(format!("cryptfs unlock --passfile ~/pw {top} && ls"));
+        }
+    });
+}

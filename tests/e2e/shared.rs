@@ -45,7 +45,19 @@ fn three_users_and_a_keyless_root_work_at_once() {
         // A user locks only their own keys, and cannot stop the mount.
         shells[0].ok("cryptfs lock v");
         shells[0].sh("cryptfs unmount --force v").fails_with("only root");
+        shells[0].sh("cryptfs unmount v").fails_with("needs root");
         assert_eq!(shells[1].ok("cat v/file"), "bob");
+    });
+}
+
+#[test]
+fn another_users_private_mount_is_named_as_theirs() {
+    as_root(|scene| {
+        scene.ok(format!("mkdir m; chown -R {ALICE} ."));
+        as_user(ALICE, || _ = scene.init("").mount("m"));
+        for path in ["v", "m"] {
+            as_user(BOB, || scene.sh(format!("cryptfs status {path}")).fails_with("serves nobody else"));
+        }
     });
 }
 
