@@ -56,7 +56,7 @@ pub fn run(args: MountArgs) -> Result<()> {
         args.iv.is_none() || args.is_1998(),
         "--iv belongs to --suite cryptfs-1998; the other suites choose their own"
     );
-    places.check()?;
+    places.check(&args)?;
     daemon::check_fuse()?;
     let key = obtain_key(&args, &target)?;
     let (vault, audience, lifetime) = (places.vault.clone(), Audience::Caller(args.scope), args.lifetime.lifetime());
@@ -74,6 +74,7 @@ pub fn run(args: MountArgs) -> Result<()> {
                 ));
             }
         }
+        mount_point::point_out_if_covered(&client.mount.mount_point);
         Ok(())
     };
     if args.foreground {
@@ -89,6 +90,7 @@ pub fn run(args: MountArgs) -> Result<()> {
 /// Mounts an overlay without a key, for another command.
 pub fn locked(target: &Target) -> Result<Target> {
     mount_point::ensure_not_synced(&target.path, &target.path)?;
+    mount_point::ensure_guarded_or_outside(&target.path, true)?;
     daemon::check_fuse()?;
     start_daemon(program()?, ["--locked".into(), target.path.clone().into()])?;
     Target::find(&target.path)
@@ -121,11 +123,14 @@ impl Places {
         })
     }
 
-    fn check(&self) -> Result<()> {
+    fn check(&self, args: &MountArgs) -> Result<()> {
         super::unmount::clear_dead_mounts(&self.vault)?;
         mount_point::ensure_not_synced(&self.vault, &self.mount_point)?;
         if self.ciphertext_at.as_ref() == Some(&self.mount_point) {
             return Err(exit::with(exit::BAD_MOUNT_POINT, "--ciphertext-at needs a directory of its own"));
+        }
+        if self.mount_point == self.vault {
+            mount_point::ensure_guarded_or_outside(&self.vault, !args.is_1998())?;
         }
         let separate = Some(&self.mount_point).filter(|&at| *at != self.vault);
         separate.into_iter().chain(&self.ciphertext_at).try_for_each(|at| mount_point::ensure_free(&self.vault, at))
@@ -187,7 +192,10 @@ fn obtain_key(args: &MountArgs, target: &Target) -> Result<Option<Key>> {
     if !strays.is_empty() {
         let names: Vec<_> =
             strays.iter().take(5).map(ToString::to_string).chain((strays.len() > 5).then(|| "...".into())).collect();
-        let advice = "Move them out while it is unmounted, and back in while it is mounted";
+        let advice = format!(
+            "Unmount it, run `chmod u+w {}` and move them out; then mount it and move them in",
+            quoted(&target.path)
+        );
         tell(format_args!(
             "Warning: stray files in {} are NOT encrypted: {}. {advice}.",
             shown(&target.path),

@@ -22,6 +22,7 @@ use super::target::{State, Target};
 use super::terminal::tell;
 use super::unlock::{LifetimeArgs, give_key, key_for};
 use crate::control::{Audience, Pid};
+use crate::mounts::MountInfo;
 
 /// The first argument of a keeper.
 pub const KEEPER: &str = "run-keeper";
@@ -106,6 +107,12 @@ impl Keeper {
         // Without the go-ahead the unlock has failed, and `cryptfs run` has said why.
         if channel.read(&mut [0])? == 0 {
             return Ok(());
+        }
+        // The caller may stand in the directory that the mount covers.
+        if let Ok(dir) = std::env::current_dir()
+            && MountInfo::find(&dir)?.is_some()
+        {
+            let _ = std::env::set_current_dir(dir);
         }
         let runtime = runtime()?;
         let _entered = runtime.enter();

@@ -49,7 +49,7 @@ pub struct LifetimeArgs {
     /// What programs meet once the key has expired [default: fail]
     #[arg(long, value_name = "POLICY")]
     on_expiry: Option<OnExpiry>,
-    /// Run this shell command when the key expires, with the mount point in $CRYPTFS_VAULT
+    /// Run this shell command in / when the key expires, with the mount point in $CRYPTFS_VAULT
     #[arg(long, value_name = "COMMAND")]
     on_expiry_run: Option<String>,
 }
@@ -126,10 +126,9 @@ pub fn give_key(target: &Target, key: Option<Key>, audience: Audience, lifetime:
         warn_of_weak_suite(suite);
     }
     let unlocked = target.explain(client.unlock(key.as_ref(), audience, lifetime))?;
-    if matches!(audience, Audience::Caller(_)) {
-        for name in unlocked.directories.iter().filter_map(|name| names::PlainName::new(name).ok()) {
-            let _ = client.mount.mount_point.join(OsStr::from_bytes(name.as_bytes())).symlink_metadata();
-        }
+    let is_for_others = !matches!(audience, Audience::Caller(_));
+    if restore_working_directories(client, &unlocked, key.as_ref().filter(|_| is_for_others)).is_err() {
+        tell("A shell that is in one of the vault's directories may need `cd \"$PWD\"` to find its path again.");
     }
     if unlocked.recovering {
         let advice = format!("`cryptfs status {}` lists them", quoted(&client.mount.mount_point));
@@ -138,6 +137,23 @@ pub fn give_key(target: &Target, key: Option<Key>, audience: Audience, lifetime:
         ));
     }
     Ok(unlocked)
+}
+
+/// The lookups take the key, so this process holds `borrowed` for as long as they last.
+fn restore_working_directories(client: &Client, unlocked: &Unlocked, borrowed: Option<&Key>) -> Result<()> {
+    if unlocked.directories.is_empty() {
+        return Ok(());
+    }
+    if borrowed.is_some() {
+        client.unlock(borrowed, Audience::DescendantsOf(Pid::own()), Lifetime::default())?;
+    }
+    for name in unlocked.directories.iter().filter_map(|name| names::PlainName::new(name).ok()) {
+        let _ = client.mount.mount_point.join(OsStr::from_bytes(name.as_bytes())).symlink_metadata();
+    }
+    if borrowed.is_some() {
+        client.call::<usize>(&Request::Lock { this_session: true })?;
+    }
+    Ok(())
 }
 
 pub fn warn_of_weak_suite(suite: Suite) {
@@ -152,13 +168,20 @@ pub fn warn_of_weak_suite(suite: Suite) {
 pub fn announce(client: &Client, unlocked: &Unlocked, audience: Audience) {
     let (path, quoted) = (shown(&client.mount.mount_point), quoted(&client.mount.mount_point));
     let limits = super::status::limits(&unlocked.holder);
+    let mut holders = client.status().map_or(Vec::new(), |status| status.holders);
+    holders.retain(|holder| holder.uid == unlocked.holder.uid && holder.key == unlocked.holder.key && !holder.expired);
+    let only = if holders.len() > 1 { " too" } else { " only" };
     match (&unlocked.holder.reach, audience) {
         (Reach::User, _) => tell(format_args!("{path} is unlocked for all your programs{limits}.")),
         (reach, Audience::SessionOf(_)) => {
             tell(format_args!("{path} is unlocked for {}{limits}.", super::status::reach(reach)))
         }
+        _ if holders.iter().any(|holder| matches!(holder.reach, Reach::User)) => tell(format_args!(
+            "{path} is unlocked for this terminal session{limits}, and all your other programs still have the key.\n  \
+             To shut them out, run `cryptfs lock {quoted}` and unlock again."
+        )),
         _ => tell(format_args!(
-            "{path} is unlocked for this terminal session only{limits}.\n  \
+            "{path} is unlocked for this terminal session{only}{limits}.\n  \
              Another terminal:         cryptfs unlock {quoted}\n  \
              The desktop and all else: cryptfs unlock --scope user {quoted}"
         )),

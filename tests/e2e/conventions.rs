@@ -1,4 +1,4 @@
-//! Being started and stopped by other programs: mount(8), pam_mount and systemd.
+//! Being started and stopped by other programs: shells, mount(8), pam_mount and systemd.
 
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
@@ -135,4 +135,31 @@ fn an_unusable_fuse_device_is_explained() {
         }
         assert_eq!(scene.status()["state"], "unmounted");
     });
+}
+
+#[test]
+fn nobody_is_left_under_a_mount_where_they_could_save_plain_files() {
+    rootless(|scene| {
+        scene.init("").ok("mkdir m old");
+        for (dir, arguments) in [
+            ("m", "~/v ."),
+            ("m", "--ciphertext-at . ~/v"),
+            ("old", "--suite cryptfs-1998 ."),
+            ("v/cryptfs.data", ".."),
+        ] {
+            assert_eq!(
+                scene.sh(format!("cd {dir}; cryptfs-mount --passfile ~/pw {arguments}")).fails_with("you are in"),
+                10
+            );
+        }
+        let mut shell = Shell::new(scene);
+        shell.ok("cd m");
+        scene.sh("cryptfs-mount --passfile pw v m").fails_with(&format!("bash (process {}) is in", shell.pid()));
+
+        assert!(shell.ok("cd ~/v; cryptfs-mount --passfile ~/pw .").contains(r#"cd "$PWD""#));
+        shell.sh("echo secret > file").fails_with("Permission denied");
+        shell.ok(r#"cd "$PWD" && echo secret > file; cd"#);
+        assert_eq!(scene.unmount().ok("cd v; cryptfs run --passfile ~/pw . -- cat file"), "secret");
+    });
+    as_root(|scene| _ = scene.init("").sh("cd v; cryptfs-mount --passfile ~/pw .").fails_with("you are in"));
 }

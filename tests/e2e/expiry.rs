@@ -126,3 +126,15 @@ fn the_expiry_helper_can_unlock_again() {
         assert_eq!(shell.ok("cat v/dir/file"), "secret");
     });
 }
+
+#[test]
+fn a_failing_expiry_helper_is_logged_without_its_output() {
+    rootless(|scene| {
+        let mut daemon = Shell::new(scene.init(""));
+        daemon.ok(
+            "touch log; cryptfs-mount -f --passfile pw --timeout 1s --on-expiry-run 'echo private; exit 3' v &> log &",
+        );
+        eventually("the failure is logged", || scene.ok("cat log").contains("command failed (exit status: 3)"));
+        scene.unmount().ok("! grep private log");
+    });
+}

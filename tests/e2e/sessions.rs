@@ -293,3 +293,26 @@ fn relative_paths_work_from_inside_a_locked_vault() {
         }
     });
 }
+
+#[test]
+fn a_working_directory_has_its_path_again_under_run_and_after_unlock_pid() {
+    for options in ["--scope session", "--scope user"] {
+        rootless(|scene| {
+            let (mut shell, dir) = (Shell::new(scene.init("")), scene.path("v/dir").display().to_string());
+            shell.ok(format!("cryptfs-mount --passfile pw {options} v; {FILL}; cd v/dir; cryptfs lock .."));
+            assert_eq!(shell.ok("cryptfs run --passfile ~/pw ~/v -- /bin/pwd"), dir);
+            scene.ok(format!("cryptfs lock v; {UNLOCK} --pid {}", shell.pid()));
+            assert_eq!(scene.status()["holders"].as_array().unwrap().len(), 1);
+            assert_eq!(shell.ok("/bin/pwd"), dir);
+        });
+    }
+}
+
+#[test]
+fn an_unlock_says_only_when_nobody_else_has_the_key() {
+    rootless(|scene| {
+        assert!(scene.init("").mount("").ok(UNLOCK).contains("this terminal session only"));
+        assert!(Shell::new(scene).ok(UNLOCK).contains("this terminal session too"));
+        assert!(scene.ok(format!("{UNLOCK} --scope user; {UNLOCK}")).contains("other programs still have the key"));
+    });
+}

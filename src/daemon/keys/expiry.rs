@@ -77,7 +77,12 @@ impl Mount {
             .stderr(Stdio::null());
         crate::sys::detach(&mut command, grant.user.as_ref());
         match tokio::process::Command::from(command).spawn() {
-            Ok(mut child) => drop(tokio::spawn(async move { child.wait().await })),
+            Ok(mut child) => drop(tokio::spawn(async move {
+                // Only the status: its output may hold a passphrase or plain names.
+                if let Some(status) = child.wait().await.ok().filter(|status| !status.success()) {
+                    log::warn!("the --on-expiry-run command failed ({status}); try it in a shell, in /");
+                }
+            })),
             Err(error) => log::warn!("could not start the --on-expiry-run command: {error}"),
         }
     }
