@@ -11,8 +11,9 @@ use transfer::Source;
 use super::moving::{explain, open_tree, watch};
 use super::recipient::Recipient;
 use super::secret::Secret;
-use super::target::Target;
+use super::target::{Target, ensure_outside_stores, store_around};
 use super::terminal::{quoted, shown, tell};
+use crate::mounts::real_path;
 
 /// Copy a file, or what is in a directory, into an unmounted vault
 #[derive(clap::Args)]
@@ -29,8 +30,16 @@ impl Import {
     pub fn run(self) -> Result<()> {
         self.source.symlink_metadata().with_context(|| shown(&self.source))?;
         let target = Target::find(&self.vault)?;
-        let vault = target.exclusive_vault()?;
-        let (tree, path) = (open_tree(&target, &vault, &self.secret, true)?, self.path.unwrap_or_default());
+        let (vault, path) = (target.exclusive_vault()?, self.path.unwrap_or_default());
+        // Below the top, a vault's ciphertext is files like any others.
+        let (source, goes_to_top) = (real_path(&self.source)?, path.file_name().is_none());
+        ensure!(
+            !goes_to_top || source == target.path || store_around(&source) != Some(&source),
+            "{} is a vault that is not mounted there. Mount it with `cryptfs-mount {}`, and import from its mount point",
+            shown(&source),
+            quoted(&source)
+        );
+        let tree = open_tree(&target, &vault, &self.secret, true)?;
         let import = |progress: transfer::OnProgress| transfer::import(&self.source, &vault, &tree, &path, progress);
         let imported = watch(&target, ("Importing", "Imported"), import);
         imported.and(target.explain(tree.close().finish()))
@@ -55,6 +64,9 @@ pub struct Export {
 impl Export {
     pub fn run(self) -> Result<()> {
         let (target, path) = (Target::find(&self.vault)?, self.path.clone().unwrap_or_default());
+        if !self.goes_to_standard_output() {
+            ensure_outside_stores(&self.dest)?;
+        }
         if !self.to.is_empty() {
             return self.seal_for_recipients(&target, &path);
         }
@@ -63,6 +75,10 @@ impl Export {
         watch(&target, ("Exporting", "Exported"), |progress| {
             transfer::export(&vault, &tree, &path, &self.dest, progress)
         })
+    }
+
+    fn goes_to_standard_output(&self) -> bool {
+        !self.to.is_empty() && self.dest == Path::new("-")
     }
 
     fn seal_for_recipients(&self, target: &Target, path: &Path) -> Result<()> {
@@ -76,9 +92,12 @@ impl Export {
             explain(target, source.write_to(&mut writer))??;
             Ok(writer.finish()?.flush()?)
         };
-        if self.dest == Path::new("-") {
+        if self.goes_to_standard_output() {
             ensure!(!std::io::stdout().is_terminal(), "an age file is not text. Redirect the output, or name a file");
             return seal(&mut std::io::stdout());
+        }
+        if transfer::names_a_directory(&self.dest) && !self.dest.is_dir() {
+            std::fs::create_dir(self.dest.components().as_path()).with_context(|| shown(&self.dest))?;
         }
         let dest = match path.file_name().filter(|_| self.dest.is_dir()) {
             Some(name) => self.dest.join(name).with_added_extension("age"),

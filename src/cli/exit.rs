@@ -31,7 +31,7 @@ fn code_of(error: &(dyn std::error::Error + 'static)) -> Option<u8> {
     }
     match error.downcast_ref()? {
         NotAVault | AlreadyAVault | NotEmpty => Some(NOT_A_VAULT),
-        WrongPassphrase | WrongIdentity | OtherKey(_) => Some(WRONG_SECRET),
+        WrongPassphrase | WrongIdentity | NotForKey(_) | OtherKey(_) => Some(WRONG_SECRET),
         DamagedSlot { .. } | NoSlots => Some(DAMAGE),
         _ => None,
     }

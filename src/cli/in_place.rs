@@ -33,8 +33,8 @@ pub fn open<'a>(target: &Target, vault: &'a Vault, conversion: Conversion) -> Re
 
 /// Opens one particular key, whatever state the vault is in.
 pub fn open_key(target: &Target, vault: &Vault, secret: &Secret, id: KeyId) -> Result<Opened> {
-    let opened = secret.open_among(target, || target.explain(vault.keyring().map(|keyring| keyring.of_key(id))))?;
-    if opened.key.id() == id { Ok(opened) } else { target.explain(Err(vault::Error::OtherKey(opened.key.id()))) }
+    let opened = secret.open_among(target, Some(id), || target.explain(vault.keyring()))?;
+    if opened.key.id() == id { Ok(opened) } else { target.explain(Err(vault::Error::NotForKey(id))) }
 }
 
 /// Turn a directory into a vault, in place
@@ -48,6 +48,7 @@ pub struct Encrypt {
 impl Encrypt {
     pub fn run(self) -> Result<()> {
         let target = Target::find(&self.dir)?;
+        target.ensure_not_in_a_store()?;
         let passfile = self.new.new_passfile.clone().or(self.new.source.passfile.clone());
         let source = Source { passfile, ..self.new.source.clone() };
         let is_inside = source.files().iter().any(|file| file.starts_with(&target.path));

@@ -121,6 +121,7 @@ pub fn announce_recovery_code(key: &Key, vault: &Path) {
 
 /// Fails unless a vault could be created at the target, so that nobody types a passphrase in vain.
 pub fn ensure_blank(target: &Target) -> Result<()> {
+    target.ensure_not_in_a_store()?;
     let blank = match (&target.state, target.path.symlink_metadata()) {
         (State::Mounted(_) | State::Dead(_), _) => Err(vault::Error::AlreadyAVault),
         (_, Ok(metadata)) if !metadata.is_dir() => Err(vault::Error::NotEmpty),

@@ -103,7 +103,8 @@ pub fn ensure_guarded_or_outside(vault: &Path, gets_guard: bool) -> Result<()> {
     let is_guarded = |dir: &Path| gets_guard && dir == vault && !rustix::process::geteuid().is_root();
     match working_directory() {
         Ok(dir) if dir.starts_with(vault) && !is_guarded(&dir) => refuse_from_inside(vault),
-        _ => Ok(()),
+        _ if gets_guard => Ok(()),
+        _ => ensure_nobody_stands_in(vault),
     }
 }
 

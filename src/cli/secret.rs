@@ -186,10 +186,16 @@ impl Secret {
     }
 
     pub fn open(&self, target: &Target) -> Result<Opened> {
-        self.open_among(target, || target.keyring())
+        self.open_among(target, None, || target.keyring())
     }
 
-    pub fn open_among(&self, target: &Target, keyring: impl FnOnce() -> Result<Keyring>) -> Result<Opened> {
+    /// With `wanted`, only that key's slots are tried.
+    pub fn open_among(
+        &self,
+        target: &Target,
+        wanted: Option<KeyId>,
+        keyring: impl FnOnce() -> Result<Keyring>,
+    ) -> Result<Opened> {
         if self.recovery {
             let key = self.source.retrying(|| self.read_recovery_code(), |error| error.is::<exit::Exit>())?;
             // A user of a shared mount cannot look at the store. The daemon then checks.
@@ -201,6 +207,7 @@ impl Secret {
             return Ok(Opened { key, slot: None, passphrase: None });
         }
         let keyring = keyring()?;
+        let keyring = wanted.map(|key| keyring.of_key(key)).unwrap_or(keyring);
         target.explain(keyring.ensure_usable())?;
         if !self.identity.is_empty() {
             return self.open_by_identity(target, &keyring, &target.path);
@@ -208,15 +215,24 @@ impl Secret {
         let attempt = || {
             let passphrase = self.source.read(&format!("Passphrase for {}: ", shown(&target.path)))?;
             let opened = keyring.open_with_passphrase(&passphrase).inspect_err(|_| point_out_invisible(&passphrase));
-            let (slot, key) = target.explain(opened)?;
+            let (slot, key) = target.explain(opened.map_err(|error| match (error, wanted) {
+                (vault::Error::WrongPassphrase, Some(key)) => vault::Error::NotForKey(key),
+                (error, _) => error,
+            }))?;
             Ok(Opened { key, slot: Some(slot), passphrase: Some(passphrase) })
         };
-        self.source.retrying(attempt, |error| matches!(error.downcast_ref(), Some(vault::Error::WrongPassphrase)))
+        self.source.retrying(attempt, |error| {
+            matches!(error.downcast_ref(), Some(vault::Error::WrongPassphrase | vault::Error::NotForKey(_)))
+        })
     }
 
     /// `confirmed_as` is the path under which the key's confirmation is kept.
     pub fn open_by_identity(&self, target: &Target, keyring: &Keyring, confirmed_as: &Path) -> Result<Opened> {
-        let candidates = target.explain(keyring.open_with_identities(&read_identities(&self.identity)?))?;
+        let candidates = keyring.open_with_identities(&read_identities(&self.identity)?);
+        if let Err(vault::Error::WrongIdentity) = candidates {
+            self.identity.iter().try_for_each(|file| ensure_can_ask_for(Path::new(file)))?;
+        }
+        let candidates = target.explain(candidates)?;
         let (slot, key) = target.explain(known_keys::choose(confirmed_as, candidates, self.accept_key))?;
         Ok(Opened { key, slot: Some(slot), passphrase: None })
     }
@@ -236,4 +252,17 @@ fn read_identities(files: &[String]) -> Result<Vec<Box<dyn age::Identity>>> {
             bail!("{}: {error}", files.iter().map(|file| shown(Path::new(file))).collect::<Vec<_>>().join(", "))
         }
     }
+}
+
+/// age takes an SSH key whose passphrase it could not ask for to be a key that does not fit.
+fn ensure_can_ask_for(identity: &Path) -> Result<()> {
+    // A pipe has been read already.
+    let text = Zeroizing::new(identity.is_file().then(|| std::fs::read(identity)).transpose()?.unwrap_or_default());
+    let is_protected = matches!(age::ssh::Identity::from_buffer(&text[..], None), Ok(age::ssh::Identity::Encrypted(_)));
+    let message = format!(
+        "{} is protected by a passphrase, and there is no terminal to ask for it. Run this in a terminal, or use another secret",
+        shown(identity)
+    );
+    ensure!(!is_protected || File::open("/dev/tty").is_ok(), exit::with(exit::WRONG_SECRET, message));
+    Ok(())
 }

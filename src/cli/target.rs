@@ -153,11 +153,28 @@ impl Target {
         if matches!(self.state, State::Mounted(_)) { self.vault() } else { self.exclusive_vault() }
     }
 
+    /// For a directory that is to become a vault.
+    pub fn ensure_not_in_a_store(&self) -> Result<()> {
+        if store_around(&self.path) == Some(&self.path) { Ok(()) } else { ensure_outside_stores(&self.path) }
+    }
+
     /// The slots. Any user of a shared mount can get them, to unlock.
     pub fn keyring(&self) -> Result<Keyring> {
         match &self.state {
             State::Mounted(client) => self.explain(client.call(&crate::control::Request::Keyring)),
             _ => self.explain(self.vault()?.keyring()),
         }
+    }
+}
+
+/// For a place where plain files or another vault are to go.
+pub fn ensure_outside_stores(path: &Path) -> Result<()> {
+    match store_around(&real_path(path).with_context(|| shown(path))?) {
+        Some(vault) => Err(anyhow!(
+            "{} lies in the store of the vault {}, which is for its ciphertext alone. Choose a place outside it",
+            shown(path),
+            shown(vault)
+        )),
+        None => Ok(()),
     }
 }

@@ -155,6 +155,7 @@ fn nobody_is_left_under_a_mount_where_they_could_save_plain_files() {
         let mut shell = Shell::new(scene);
         shell.ok("cd m");
         scene.sh("cryptfs-mount --passfile pw v m").fails_with(&format!("bash (process {}) is in", shell.pid()));
+        scene.sh("cryptfs-mount --passfile pw --suite cryptfs-1998 m").fails_with("Make it leave");
 
         assert!(shell.ok("cd ~/v; cryptfs-mount --passfile ~/pw .").contains(r#"cd "$PWD""#));
         shell.sh("echo secret > file").fails_with("Permission denied");

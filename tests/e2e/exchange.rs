@@ -36,7 +36,7 @@ fn nothing_is_overwritten_or_skipped_in_silence() {
         assert_eq!(scene.ok("cryptfs cat --passfile pw v a; cryptfs cat --passfile pw v c"), "one\nnew");
         scene.sh("cryptfs export --passfile pw v in").fails_with("a: something different");
         assert_eq!(scene.ok("cat in/a"), "new");
-        scene.sh("mkdir odd odd/cryptfs.data; cryptfs import --passfile pw odd v").fails_with("reserved");
+        scene.sh("mkdir odd odd/cryptfs.meta; cryptfs import --passfile pw odd v").fails_with("reserved");
         scene
             .sh("echo x > in/shut; chmod 0 in/shut; cryptfs import --passfile pw in v sub")
             .fails_with("shut: Permission");
@@ -66,7 +66,7 @@ fn export_stays_inside_its_destination() {
         assert_eq!(scene.ok("ls -A outside"), "");
 
         scene.sh("cryptfs export --passfile pw v .").fails_with("v: is the vault itself");
-        for nested in ["export v v/out", "export v v", "import . v", "import v/cryptfs.data v", "import v v"] {
+        for nested in ["import . v", "import v/cryptfs.data v", "import v v"] {
             scene.sh(format!("cryptfs {nested} --passfile pw")).fails_with("one inside the other");
         }
         assert_eq!(scene.ok("ls -A v"), "README.txt\ncryptfs.data\ncryptfs.meta");
@@ -136,4 +136,43 @@ fn a_mounted_gocryptfs_or_encfs_view_can_be_imported() {
             sample::assert_same(scene, "out", &sample::describe(scene, "view"));
         });
     }
+}
+
+#[test]
+fn a_vaults_store_takes_no_plain_file_and_no_other_vault() {
+    if !has_programs(&["age-keygen"]) {
+        return;
+    }
+    rootless(|scene| {
+        scene.init("").ok("cp -a v w; ln -s w link; age-keygen | age-keygen -y > id.pub");
+        scene.ok("mkdir -p in/w; echo x > in/w/file; cryptfs import --passfile pw in v; cryptfs import --passfile pw w v kept");
+        let before = scene.ok("find v w");
+        let exports = ["v v", "v v/out", "v w", "v w/sub", "v link/cryptfs.data/new w/file", "--to id.pub v w w/file"];
+        let others = ["init w/new", "init w/cryptfs.data/new", "encrypt w/cryptfs.data"].map(String::from);
+        for command in exports.map(|arguments| format!("export {arguments}")).into_iter().chain(others) {
+            scene.sh(format!("cryptfs {command} --passfile pw")).fails_with("lies in the store of the vault");
+        }
+        scene.sh("cryptfs export --passfile pw v .").fails_with("w: is another vault");
+        scene.sh("cryptfs import --passfile pw w v").fails_with("import from its mount point");
+        assert_eq!(scene.ok("find v w"), before);
+        // A mounted vault encrypts what it is given, and a copy of a vault can be finished.
+        scene.ok("cryptfs-mount --passfile pw w; for run in 1 2; do cryptfs export --passfile pw v w/out; done");
+    });
+}
+
+#[test]
+fn a_trailing_slash_names_a_directory() {
+    if !has_programs(&["age-keygen"]) {
+        return;
+    }
+    rootless(|scene| {
+        scene
+            .init("")
+            .ok("echo x > file; age-keygen | age-keygen -y > id.pub; cryptfs import --passfile pw file v new/");
+        scene.ok(
+            "cryptfs export --passfile pw v out/ new/file; cryptfs export --passfile pw --to id.pub v sealed/ new/file",
+        );
+        assert_eq!(scene.ok("cat out/file; ls sealed"), "x\nfile.age");
+        scene.sh("cryptfs export --passfile pw v file/ new/file").fails_with("Not a directory");
+    });
 }

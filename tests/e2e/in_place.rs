@@ -210,3 +210,14 @@ fn nothing_is_decrypted_by_surprise() {
         );
     });
 }
+
+#[test]
+fn nothing_can_be_saved_to_the_old_paths_after_encrypt() {
+    rootless(|scene| {
+        scene.ok(format!("mkdir -m 751 v m; echo text > v/file; {ENCRYPT}"));
+        scene.sh("echo secret > v/new").fails_with("Permission denied");
+        assert_eq!(scene.ok(format!("{REKEY} 2> log; stat -c %a v")), "500");
+        assert_eq!(scene.mount("m").ok("touch m/new; stat -c %a m"), "751");
+        assert_eq!(scene.unmount().ok(format!("{DECRYPT} 2> log; stat -c %a v; ls v")), "751\nfile\nnew");
+    });
+}

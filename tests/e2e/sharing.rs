@@ -195,7 +195,10 @@ fn each_key_has_files_of_its_own() {
         scene.sh("cryptfs decrypt --passfile pw v").fails_with("other keys");
 
         scene.sh("cryptfs key remove --passfile pw2 v").fails_with("--yes");
-        assert_eq!(scene.sh(format!("cryptfs key remove --passfile pw --yes v {second}")).code, 12);
+        assert_eq!(
+            scene.sh(format!("cryptfs key remove --passfile pw --yes v {second}")).fails_with("does not open key"),
+            12
+        );
         scene.ok("cryptfs key remove --passfile pw2 --yes v; cryptfs check --passfile pw v");
         assert_eq!((reads(scene, "--passfile pw"), reads(scene, "--passfile pw2")), (0, 12));
         scene.sh("cryptfs key remove --passfile pw --yes v").fails_with("only key");
@@ -234,5 +237,13 @@ fn slots_do_not_change_under_another_command_or_swallow_each_other() {
         }
         scene.sh(format!("cryptfs key remove --passfile pw v {}", "0".repeat(32))).fails_with("has no key");
         assert_eq!(slots(scene).len(), 2);
+    });
+}
+
+#[test]
+fn a_protected_ssh_key_asks_for_a_terminal() {
+    with_people(|scene| {
+        scene.ok("ssh-keygen -q -p -N 'a passphrase' -f ben; cryptfs slot add --passfile pw --recipient ben.pub v");
+        scene.sh("setsid -w cryptfs ls --identity ben v").fails_with("no terminal to ask");
     });
 }

@@ -6,7 +6,7 @@ use names::{BackingName, PlainName};
 use rayon::prelude::*;
 use rustix::fs::Mode;
 use rustix::io::Errno;
-use vault::{Attr, Dir, DirIndex, Found, Medium};
+use vault::{Attr, DATA_DIR, Dir, DirIndex, Found, Medium, sys};
 
 use crate::end::{End, is_plain};
 use crate::original::{DEFAULT_ACL, Habits, Metadata, Original};
@@ -35,7 +35,7 @@ pub(crate) struct Copier<'a> {
     pub scan: &'a Scan<'a>,
     pub to: End<'a>,
     pub remote: bool,
-    /// A directory at the destination that must not be entered.
+    /// A directory at the destination that must not be entered. With one, no other vault is entered either.
     off_limits: Option<Attr>,
     /// By folder. `None` where it could not be made.
     twins: Vec<Option<Twin>>,
@@ -52,7 +52,7 @@ impl<'a> Copier<'a> {
         for level in &scan.levels {
             let make = |id: FolderId| {
                 let name = scan.folders[id].name.as_ref()?;
-                copier.make_twin(name).map_err(|cause| scan.fail(name, cause)).ok()
+                copier.make_twin(id, name).map_err(|cause| scan.fail(name, cause)).ok()
             };
             let twins: Vec<_> = level.clone().into_par_iter().map(make).collect();
             copier.twins.extend(twins);
@@ -60,7 +60,7 @@ impl<'a> Copier<'a> {
         Ok(copier)
     }
 
-    fn make_twin(&self, name: &Name) -> Result<Twin, Cause> {
+    fn make_twin(&self, folder: FolderId, name: &Name) -> Result<Twin, Cause> {
         let (tree, parent) = (self.to.tree, self.twin(name.folder)?);
         let existing = self.find(name.folder, &name.plain)?;
         self.in_twin(name.folder, |dir| {
@@ -75,6 +75,13 @@ impl<'a> Copier<'a> {
             if self.off_limits.is_some_and(|other| (other.dev, other.ino) == (attr.dev, attr.ino)) {
                 return Err(Cause::IsTheVault);
             }
+            // A vault that is kept in the tree is ciphertext, and may join its own unfinished copy.
+            if self.off_limits.is_some()
+                && sys::open_dir(dir.fd, backing.as_c_str()).and_then(|twin| sys::open_dir(twin, DATA_DIR)).is_ok()
+                && !self.is_a_vault(folder)?
+            {
+                return Err(Cause::IsAnotherVault);
+            }
             let entry = dir.entry(&backing);
             if !attr.mode.contains(Mode::RWXU) {
                 entry.set_mode(attr.mode | Mode::RWXU)?;
@@ -82,6 +89,11 @@ impl<'a> Copier<'a> {
             let (index, passes_on_acls) = (tree.index(Some(&backing)), entry.attribute(DEFAULT_ACL).is_ok());
             Ok(Twin { backing: Some(backing), index, fresh: false, passes_on_acls })
         })
+    }
+
+    fn is_a_vault(&self, folder: FolderId) -> Result<bool, Cause> {
+        let data_dir = PlainName::new(DATA_DIR.to_bytes()).expect("a valid name");
+        self.scan.in_folder(folder, |dir| Ok(dir.find(&data_dir)?.is_some()))
     }
 
     fn twin(&self, folder: FolderId) -> Result<&Twin, Cause> {

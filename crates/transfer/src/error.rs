@@ -40,6 +40,8 @@ pub enum Cause {
     Reserved,
     #[error("is the vault itself, where nothing plain may go. Choose another destination")]
     IsTheVault,
+    #[error("is another vault, where nothing plain may go. Choose another destination")]
+    IsAnotherVault,
     #[error("a vault cannot keep its attribute {}. Remove that with `setfattr -x`", Escaped(.0))]
     UnstorableAttribute(Vec<u8>),
     #[error("the destination refused its attribute {}: {}", Escaped(.0), .1)]
@@ -132,7 +134,9 @@ pub enum Error {
     Nested,
     #[error("the vault has other keys, whose files need it. Use `cryptfs export`, or first `cryptfs key remove`")]
     OtherKeys,
-    #[error("that is the vault's only key. Use `cryptfs decrypt` to keep the files, or delete the directory")]
+    #[error(
+        "that is the vault's only key. Use `cryptfs decrypt` to keep the files, or `chmod u+w` the directory and delete it"
+    )]
     LastKey,
     #[error(
         "the journal in cryptfs.meta is damaged or is not this key's. If you never began this command, someone planted \

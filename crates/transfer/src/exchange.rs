@@ -46,6 +46,11 @@ pub fn export(vault: &Vault, tree: &Tree, path: &Path, dest: &Path, progress: On
     summary
 }
 
+/// Whether the path says so itself, whatever is there.
+pub fn names_a_directory(path: &Path) -> bool {
+    [&b"/"[..], b"/."].iter().any(|end| path.as_os_str().as_encoded_bytes().ends_with(end))
+}
+
 /// The directory at `path`, or if there is none, the one above and the last name.
 fn open_plain(path: &Path) -> Result<(OwnedFd, Option<PlainName>), Problem> {
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
@@ -80,7 +85,7 @@ fn copy(
     if let Some(name) = new_name.clone() {
         let existing = to.dir().find(&name).map_err(|fault| at_destination(fault.into()))?;
         made_top = existing.is_none() && file.is_none();
-        if file.is_none() || existing.is_some_and(|found| found.attr.kind.is_dir()) {
+        if file.is_none() || names_a_directory(to_path) || existing.is_some_and(|found| found.attr.kind.is_dir()) {
             (to, new_name) = (to.step(&name, true).map_err(at_destination)?, None);
         }
     }

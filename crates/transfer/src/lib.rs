@@ -24,6 +24,6 @@ mod writers;
 pub use browse::{Row, Source, list};
 pub use erase::{ensure_removable, remove_key};
 pub use error::{Cause, Error, Problem};
-pub use exchange::{export, import};
+pub use exchange::{export, import, names_a_directory};
 pub use in_place::{InPlace, Keys, State};
 pub use tally::{OnProgress, Progress, Stage, Summary};

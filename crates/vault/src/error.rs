@@ -48,9 +48,15 @@ pub enum Error {
     WrongPassphrase,
     #[error("no slot opens with that identity. Ask a key holder to run `cryptfs slot add --recipient`")]
     WrongIdentity,
-    #[error("that is key {0}, which is not in this vault. Check that the recovery code and the vault belong together")]
+    #[error("that secret does not open key {0}. Give one that does; `cryptfs slot list` shows each key's slots")]
+    NotForKey(KeyId),
+    #[error(
+        "that secret opens key {0}, which is not in cryptfs.data. Check that it is this vault's, or restore cryptfs.data"
+    )]
     OtherKey(KeyId),
-    #[error("no key slots are left in cryptfs.meta. Restore it, or run `cryptfs passwd --recovery`")]
+    #[error(
+        "no key slots are left in cryptfs.meta. Restore it (after `chmod u+w` on the vault), or run `cryptfs passwd --recovery`"
+    )]
     NoSlots,
     #[error("key slot {slot} is damaged: {reason}. Restore it from a backup, or run `cryptfs passwd --recovery`")]
     DamagedSlot { slot: String, reason: String },
