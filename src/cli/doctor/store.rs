@@ -56,13 +56,27 @@ pub fn examine(target: &Target) -> Result<Vec<Finding>> {
     let mut places = [vault::META_DIR, vault::DATA_DIR].into_iter().map(|name| top.join(&*name.to_string_lossy()));
     let place = places.find(|place| place.is_dir()).unwrap_or(top.clone());
     let mut findings = match tempfile::Builder::new().prefix("doctor-").tempdir_in(place) {
-        Ok(scratch) => probe(scratch.path()),
+        Ok(scratch) => {
+            let findings = probe(scratch.path());
+            clear_away(scratch.path());
+            findings
+        }
         Err(error) => vec![("writing", unwritable(error.kind(), store.exists()?))],
     };
     let unstable = "they can change between mounts here, so git and backup programs may read unchanged files again. \
                     With git, set core.checkStat to minimal";
     findings.push(("inode numbers", Verdict::warning_unless(store.medium().stable_inodes, unstable)));
     Ok(findings)
+}
+
+/// A remote store closes files in the background, and a directory may not be removable until it has.
+fn clear_away(scratch: &Path) {
+    for _ in 0..20 {
+        if fs::remove_dir_all(scratch).is_ok() {
+            return;
+        }
+        std::thread::sleep(std::time::Duration::from_millis(100));
+    }
 }
 
 fn unwritable(reason: ErrorKind, is_vault: bool) -> Verdict {
