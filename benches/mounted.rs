@@ -26,7 +26,7 @@ pub fn files(criterion: &mut Criterion) {
         fs::create_dir(&root).unwrap();
         if suite == Suite::Identity {
             let store = vault::Vault::any_directory(&root).unwrap();
-            let _session = cryptfs::daemon::mount_unencrypted(store, &root, &root, true, 512).unwrap();
+            let _session = cryptfs::daemon::mount_unencrypted(store, "baseline".into(), &root, true, 512).unwrap();
             measure(criterion, suite, &root);
             continue;
         }

@@ -10,6 +10,9 @@ use std::process::Command;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags};
 use rustix::mount::UnmountFlags;
 
+/// Leads the source of a mount that covers its vault. Some tools, such as `mkfs.btrfs`, look at every source that is a
+/// path, and give up if they may not.
+pub const NO_PATH: &str = "cryptfs@";
 pub const SUBTYPE: &str = "cryptfs";
 pub const CIPHERTEXT_SUBTYPE: &str = "cryptfs-ciphertext";
 
@@ -63,7 +66,7 @@ impl MountInfo {
         Some(Self {
             device: String::from_utf8(fields[2].into()).ok()?,
             mount_point: OsString::from_vec(unescape(fields[4])).into(),
-            source: String::from_utf8(unescape(source)).ok()?,
+            source: String::from_utf8(unescape(source.strip_prefix(NO_PATH.as_bytes()).unwrap_or(source))).ok()?,
             owner: owner.parse().ok()?,
             is_ciphertext: subtype != SUBTYPE.as_bytes(),
             is_shared: options.any(|option| option == "allow_other"),

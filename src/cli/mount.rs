@@ -281,7 +281,10 @@ fn serve(args: &MountArgs, places: Places, ready: impl FnOnce() -> Result<()> + 
         sharing: args.shared.then_some(sharing),
     };
     let scope = args.scope.unwrap_or_default();
+    // mount(8) gives both paths, and knows its mounts again by them.
+    let mark = if args.mountpoint.is_some() { "" } else { crate::mounts::NO_PATH };
     let settings = Settings {
+        source: format!("{mark}{}", crate::mounts::source_text(&places.vault)),
         vault: places.vault,
         mount_point: places.mount_point,
         ciphertext_at: places.ciphertext_at,

@@ -32,6 +32,8 @@ use crate::mounts::{CIPHERTEXT_SUBTYPE, MountInfo, SUBTYPE};
 
 pub struct Settings {
     pub vault: PathBuf,
+    /// What the mount table shows for the vault.
+    pub source: String,
     pub mount_point: PathBuf,
     pub ciphertext_at: Option<PathBuf>,
     pub policy: Policy,
@@ -75,7 +77,7 @@ async fn serve(
     let ciphertext = settings
         .ciphertext_at
         .as_ref()
-        .map(|at| mount_unencrypted(vault.reopen()?, &settings.vault, at, false, budget));
+        .map(|at| mount_unencrypted(vault.reopen()?, settings.source.clone(), at, false, budget));
     let _ciphertext = ciphertext.transpose()?;
     let mount = Mount::new(vault, settings.mount_point.clone(), settings.policy.clone(), budget);
     if settings.policy.sharing.is_some() {
@@ -122,7 +124,7 @@ async fn first_failure(tasks: &mut JoinSet<()>) -> JoinError {
 fn mount_vault(mount: &Arc<Mount>, settings: &Settings) -> Result<Session> {
     let start = || {
         let checks = settings.expects_sessions && settings.policy.sharing.is_none();
-        Session::start(mount, &settings.vault, SUBTYPE, &settings.mount_options, checks)
+        Session::start(mount, settings.source.clone(), SUBTYPE, &settings.mount_options, checks)
     };
     if settings.vault != settings.mount_point || settings.iv.is_some() {
         return start();
@@ -138,7 +140,7 @@ fn mount_vault(mount: &Arc<Mount>, settings: &Settings) -> Result<Session> {
 /// Shows `store` as it is, to all of this user's programs: read-only for backups, or writable as the benchmarks' baseline.
 pub fn mount_unencrypted(
     store: Vault,
-    source: &Path,
+    source: String,
     at: &Path,
     writable: bool,
     descriptor_budget: usize,

@@ -1,7 +1,6 @@
 //! Mounting, and the threads that serve the mount.
 
 use std::os::fd::AsFd;
-use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, bail};
@@ -22,7 +21,7 @@ pub struct Session {
 impl Session {
     pub(super) fn start(
         mount: &Arc<Mount>,
-        source: &Path,
+        source: String,
         subtype: &str,
         options: &[MountOption],
         default_permissions: bool,
@@ -30,9 +29,7 @@ impl Session {
         let mut config = fuser::Config::default();
         // Modes are not authenticated, so whoever can write the store must not get a set-id program or a device from them.
         config.mount_options = vec![MountOption::NoSuid, MountOption::NoDev, MountOption::NoAtime];
-        config
-            .mount_options
-            .extend([MountOption::FSName(crate::mounts::source_text(source)), MountOption::Subtype(subtype.into())]);
+        config.mount_options.extend([MountOption::FSName(source), MountOption::Subtype(subtype.into())]);
         config.mount_options.extend(options.iter().cloned());
         config.mount_options.extend(mount.policy.read_only.then_some(MountOption::RO));
         config.mount_options.extend(default_permissions.then_some(MountOption::DefaultPermissions));

@@ -164,3 +164,15 @@ fn nobody_is_left_under_a_mount_where_they_could_save_plain_files() {
     });
     as_root(|scene| _ = scene.init("").sh("cd v; cryptfs-mount --passfile ~/pw .").fails_with("you are in"));
 }
+
+/// It looks at the source of every mount on the machine.
+#[test]
+fn a_locked_vault_does_not_stop_mkfs_btrfs() {
+    if has_programs(&["mkfs.btrfs"]) {
+        as_root(|scene| {
+            scene.init("").ok("cryptfs-mount --locked --ciphertext-at $(mktemp -dp .) v");
+            scene.ok("truncate -s 128M image; mkfs.btrfs -q image");
+            assert_eq!(scene.status()["vault"], scene.path("v").to_str().unwrap());
+        });
+    }
+}
