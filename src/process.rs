@@ -75,6 +75,16 @@ impl Pid {
         Some(self.read("autogroup")?.split_once(' ')?.0.into())
     }
 
+    /// False only if it is sure to have no shared mapping of a file with that inode number.
+    pub fn may_map_shared(self, inode: u64) -> bool {
+        let Some(maps) = self.read("maps") else { return true };
+        maps.lines().any(|line| {
+            let mut fields = line.split(' ');
+            fields.nth(1).is_some_and(|rights| rights.ends_with('s'))
+                && fields.nth(2).is_some_and(|number| number.parse() == Ok(inode))
+        })
+    }
+
     pub fn stat(self) -> Option<Stat> {
         let text = self.read("stat")?;
         let fields: Vec<_> = text.rsplit_once(") ")?.1.split(' ').collect();

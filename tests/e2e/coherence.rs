@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
-use crate::harness::{Mapping, rootless};
+use crate::harness::{Mapping, as_root, rootless};
 use crate::posix::in_every_configuration;
 
 #[test]
@@ -78,6 +78,21 @@ fn sparse_copies_include_what_is_still_in_the_kernels_cache() {
     });
 }
 
+/// As root, since this process has changed its ids and only root may see its mappings.
+#[test]
+fn a_writer_sees_its_files_holes_unless_it_has_mapped_it() {
+    as_root(|scene| {
+        let path = scene.init("").mount("").path("v/file");
+        let file = File::options().read(true).write(true).create_new(true).open(path).unwrap();
+        file.set_len(1 << 20).unwrap();
+        let first_data = || rustix::fs::seek(&file, rustix::fs::SeekFrom::Data(0)).unwrap();
+        assert!(first_data() > 1_000_000);
+        let mapping = Mapping::new(&file, 1 << 20);
+        mapping.write(500_000, b"x");
+        assert!(first_data() <= 500_000);
+    });
+}
+
 #[test]
 fn a_mapping_does_not_undo_a_write_only_handles_writes() {
     in_every_configuration(|volume| {
@@ -100,6 +115,29 @@ fn a_mapping_does_not_undo_a_write_only_handles_writes() {
         let found = fs::read(&path).unwrap();
         assert_eq!(found[8..].iter().filter(|&&byte| byte != b'w').count(), 0);
         assert_eq!(found[..8], count.to_le_bytes());
+    });
+}
+
+#[test]
+fn a_store_to_a_mapping_outlasts_the_write_that_it_answers() {
+    in_every_configuration(|volume| {
+        let writer = File::create(volume.path("shared")).unwrap();
+        writer.set_len(4096).unwrap();
+        let file = File::options().read(true).write(true).open(volume.path("shared")).unwrap();
+        thread::scope(|scope| {
+            let answerer = scope.spawn(|| {
+                let mapping = Mapping::new(&file, 4096);
+                for at in 0..500 {
+                    while mapping.read(at, 1).unwrap() != b"?" {}
+                    mapping.write(at, b"!");
+                }
+            });
+            (0..500).for_each(|at| writer.write_all_at(b"?", at).unwrap());
+            answerer.join().unwrap();
+        });
+        drop((writer, file));
+        volume.remount();
+        assert_eq!(volume.ok("head -c 500 shared"), "!".repeat(500));
     });
 }
 

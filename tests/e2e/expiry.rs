@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::io::Errno;
 
@@ -137,4 +138,36 @@ fn a_failing_expiry_helper_is_logged_without_its_output() {
         eventually("the failure is logged", || scene.ok("cat log").contains("command failed (exit status: 3)"));
         scene.unmount().ok("! grep private log");
     });
+}
+
+#[test]
+fn a_program_that_maps_and_truncates_waits_through_expiries() {
+    for options in ["", "--write-back"] {
+        rootless(|scene| {
+            scene.init("").mount(&format!("--on-expiry wait {options}"));
+            let file = File::options().read(true).write(true).create_new(true).open(scene.path("v/file")).unwrap();
+            file.set_len(4096).unwrap();
+            let is_done = AtomicBool::new(false);
+            std::thread::scope(|scope| {
+                scope.spawn(|| {
+                    let mapping = Mapping::new(&file, 4096);
+                    while !is_done.load(Ordering::Relaxed) {
+                        mapping.write(0, b"x");
+                        file.set_len(4096).unwrap();
+                    }
+                });
+                let unlock = |terms: &str| scene.sh(format!("timeout --foreground 20 {UNLOCK} {terms}")).code;
+                let comes_back = (0..3).all(|_| {
+                    let is_unlocked = unlock("--timeout 1s") == 0;
+                    until_waiting(scene, 1);
+                    is_unlocked
+                });
+                is_done.store(true, Ordering::Relaxed);
+                if !comes_back || unlock("") != 0 {
+                    scene.kill_daemon();
+                    panic!("the expiry never ended");
+                }
+            });
+        });
+    }
 }

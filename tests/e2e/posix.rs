@@ -285,8 +285,8 @@ fn holes_and_reserved_room() {
         assert!(reserved.len() == 1 << 20 && reserved.blocks() >= 2048);
         let seek = |from| rustix::fs::seek(&file, from);
         assert_eq!(seek(SeekFrom::Data(far + 3)), Err(Errno::NXIO));
-        if volume.is_sealed {
-            assert!(file.metadata().unwrap().blocks() < 400);
+        assert!(!volume.is_sealed || file.metadata().unwrap().blocks() < 400);
+        if volume.is_sealed && volume.options != "--write-back" {
             assert!((10_000..15_000).contains(&seek(SeekFrom::Hole(0)).unwrap()));
             assert!((far - 4096..=far).contains(&seek(SeekFrom::Data(1 << 30)).unwrap()));
         }
@@ -366,6 +366,9 @@ fn more_open_files_and_directories_than_the_daemon_has_descriptors() {
         assert!((700..800).contains(&unnamed.len()), "{}", unnamed.len());
         assert_eq!(errno(fs::remove_file(scene.path("v/moved/7/f"))), Errno::NFILE);
         scene.ok("timeout 20 cryptfs status v; ls v/moved");
+        let first = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&unnamed[0]));
+        rustix::fs::linkat(CWD, first, CWD, scene.path("v/named"), AtFlags::SYMLINK_FOLLOW).unwrap();
+        fs::remove_file(scene.path("v/moved/8/f")).unwrap();
         files.iter().zip(0u32..).for_each(|(file, number)| file.write_all_at(&number.to_le_bytes(), 0).unwrap());
         files.iter().for_each(|file| file.sync_all().unwrap());
         drop((files, unnamed));

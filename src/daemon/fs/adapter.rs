@@ -14,7 +14,6 @@ use super::attributes::store_kind;
 use super::call::{Answer, Call, Target, Ticket, errno};
 use super::entries::creation_mode;
 use super::kernel::{Features, negotiate};
-use super::replies::{Deliver, conclude};
 use super::{Mount, Pages};
 use crate::daemon::pacer::Source;
 use crate::process::Pid;
@@ -63,10 +62,11 @@ impl Adapter {
         work: impl FnOnce(&Call, &A) -> Result<T> + Send + 'static,
     ) where
         A: ToOwned<Owned: Send + 'static> + ?Sized + 'static,
-        R: Answer + Deliver<T>,
+        R: Answer + super::replies::Deliver<T>,
     {
-        self.serve_with(request, target, argument, reply, |call, argument, reply| {
-            conclude(call, reply, work(call, argument))
+        self.serve_with(request, target, argument, reply, |call, argument, reply| match work(call, argument) {
+            Ok(value) => reply.deliver(call, value),
+            Err(fault) => reply.fail(errno(fault)),
         });
     }
 
@@ -123,7 +123,8 @@ impl Filesystem for Adapter {
     ) {
         // With a handle and without a size, it is the kernel storing the times that it has kept.
         let target = match handle {
-            Some(handle) if self.mount.policy.write_back && changes.size.is_none() => Target::WriteBack(handle),
+            _ if changes.size.is_some() => Target::Size(node, handle),
+            Some(handle) if self.mount.policy.write_back => Target::WriteBack(handle),
             handle => handle.map_or(Target::Node(node), Target::Handle),
         };
         self.serve(req, target, &(), reply, move |call, ()| call.set_attr(changes, drop_set_id));
@@ -303,7 +304,7 @@ impl Filesystem for Adapter {
         };
         let drop_set_id = how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID);
         self.serve(req, target, data, reply, move |call, data| {
-            call.write(Offset(offset), data, flags, drop_set_id).map(|shield| (data.len() as u32, shield))
+            call.write(Offset(offset), data, flags, drop_set_id).map(|()| data.len() as u32)
         });
     }
 
@@ -342,21 +343,13 @@ impl Filesystem for Adapter {
         self.serve(req, Target::Handle(handle), &(), reply, move |call, ()| call.allocate(Offset(offset), len, mode));
     }
 
-    fn lseek(&self, req: &Request, node: INodeNo, handle: FileHandle, offset: u64, whence: Whence, reply: ReplyLseek) {
+    fn lseek(&self, req: &Request, _: INodeNo, handle: FileHandle, offset: u64, whence: Whence, reply: ReplyLseek) {
+        // The kernel may hold data anywhere, even past the store's end. After `ENOSYS` it reports no holes.
+        if self.mount.policy.write_back {
+            return self.keyless(|| reply.error(Errno::ENOSYS));
+        }
         let to = if whence == Whence::Data { Seek::Data } else { Seek::Hole };
-        let (from, target) = (Offset(offset), Target::Handle(handle));
-        let ticket = Ticket::new(req, target);
-        self.serve_with(req, target, &(), reply, move |call, (), reply| {
-            let found = call.seek(from, to);
-            if !call.may_overlook_data(from, to, &found) {
-                return conclude(call, reply, found);
-            }
-            call.mount.flusher.after_flushing(Pages { node, offset, len: 0 }, move |mount| {
-                mount.serve(ticket, false, &(), reply, move |call, (), reply| {
-                    conclude(call, reply, call.seek(from, to))
-                });
-            });
-        });
+        self.serve(req, Target::Handle(handle), &(), reply, move |call, ()| call.seek(Offset(offset), to));
     }
 
     fn opendir(&self, req: &Request, node: INodeNo, _: OpenFlags, reply: ReplyOpen) {

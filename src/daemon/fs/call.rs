@@ -24,6 +24,8 @@ pub enum Target {
     Handle(FileHandle),
     /// The same, while the kernel keeps some pages locked.
     Cached(FileHandle, Pages),
+    /// By the handle's key or else the caller's, while the kernel writes back none of the node's pages.
+    Size(INodeNo, Option<FileHandle>),
     /// Reading ahead never waits: the kernel cannot interrupt it, and asks again for the page that it really needs.
     ReadAhead(FileHandle),
     /// The kernel stores what was written earlier. That is accepted for as long as the key is in memory.
@@ -151,7 +153,7 @@ impl Mount {
             }) {
                 grant.note_use();
                 let node = match (ticket.target, &handle) {
-                    (Target::Node(id) | Target::Attributes(id), _) => node_in(&grant.view, id),
+                    (Target::Node(id) | Target::Attributes(id) | Target::Size(id, None), _) => node_in(&grant.view, id),
                     (_, handle) => handle.as_ref().map(|handle| handle.node.clone()),
                 };
                 // Another key's node. The kernel looks the path up again, and finds this key's or none.
@@ -159,7 +161,7 @@ impl Mount {
                 let mut call = Call { node, handle, thread: ticket.thread, ..Call::internal(self, &grant.view, &tree) };
                 call.is_for_cache = match ticket.target {
                     Target::WriteBack(_) | Target::ReadAhead(_) | Target::Cached(..) => true,
-                    Target::Node(_) | Target::Attributes(_) | Target::Handle(_) => false,
+                    Target::Node(_) | Target::Attributes(_) | Target::Handle(_) | Target::Size(..) => false,
                 };
                 if is_write_back {
                     grant.view.write_backs.fetch_add(1, Ordering::Relaxed);
@@ -191,7 +193,11 @@ impl Mount {
                         )
                     }
                 });
-                let holds = if let Target::Cached(_, pages) = ticket.target { Some(pages) } else { None };
+                let holds = match ticket.target {
+                    Target::Cached(_, pages) => Some(pages),
+                    Target::Size(node, _) => Some(Pages::all(node)),
+                    _ => None,
+                };
                 self.waiting.park(Parked { request: ticket.request, thread: ticket.thread, grant, holds, resume });
                 false
             }
@@ -228,8 +234,12 @@ impl Mount {
             Target::Attributes(id) if id != INodeNo::ROOT && self.policy.sharing.is_none() => {
                 (by_caller().or_else(|| self.handles.grant_on(id, false)), None)
             }
-            Target::Node(_) | Target::Attributes(_) => (by_caller(), None),
-            Target::Handle(id) | Target::Cached(id, _) | Target::ReadAhead(id) | Target::WriteBack(id) => {
+            Target::Node(_) | Target::Attributes(_) | Target::Size(_, None) => (by_caller(), None),
+            Target::Handle(id)
+            | Target::Size(_, Some(id))
+            | Target::Cached(id, _)
+            | Target::ReadAhead(id)
+            | Target::WriteBack(id) => {
                 let Some(handle) = self.handles.get(id) else { return (None, None) };
                 let mut grant = handle.grant.lock().clone();
                 // After a lock, an open file works again for a caller that has unlocked the same key.

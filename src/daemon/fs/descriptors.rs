@@ -100,6 +100,11 @@ impl Descriptors {
 }
 
 impl Descriptor {
+    /// For a file that has been given a name, and can be closed again.
+    pub fn enlist(&self, node: &Arc<Node>) {
+        self.owner.ledger.lock().page(self.access).insert(self.ticket, Arc::downgrade(node));
+    }
+
     /// For a deleted file. Its last `close` is where the store frees it, which takes longer than the rest of deleting.
     pub fn close_in_background(self) {
         let (fd, owner) = (self.fd.clone(), self.owner.clone());

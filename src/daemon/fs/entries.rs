@@ -130,6 +130,7 @@ impl Call<'_> {
         let backing = self.with_dir(&self.node, |dir| self.with_entry(&source, |entry| dir.link(&name, entry)))?;
         self.view.renames.fetch_add(1, Ordering::SeqCst);
         let generation = self.view.nodes.register_link(&source, &self.node, &backing)?;
+        source.state.lock().descriptor.iter().for_each(|descriptor| descriptor.enlist(&source));
         self.announce(source, generation, None)
     }
 

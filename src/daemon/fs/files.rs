@@ -2,9 +2,9 @@
 
 use std::ffi::OsStr;
 use std::io::IoSlice;
+use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use fuser::{FallocateFlags, FileHandle, FopenFlags, OpenAccMode, OpenFlags};
@@ -21,7 +21,6 @@ use super::entries::Registered;
 use super::handles::{Handle, HandleKind};
 use super::node::Node;
 use super::opened::{Content, Opened};
-use super::shield::Shield;
 
 /// A file up to this size goes into the kernel's cache when it is opened, which saves the request to read it.
 const MAX_PREFILL: u64 = 128 * 1024;
@@ -110,6 +109,7 @@ impl Call<'_> {
         // Held until the handle is counted, so that no other handle can start using the pages that `prefill` needs.
         let mut content = opened.file.content.write();
         if content.handles == 0 {
+            *opened.file.bypassed.lock() = Default::default();
             let write_only = flags.acc_mode() == OpenAccMode::O_WRONLY;
             content.direct = write_only && !policy.write_back && self.mount.kernel().has_coherent_direct_io;
             if content.direct {
@@ -121,9 +121,8 @@ impl Call<'_> {
             // Only former key holders have it open. They could map or splice whatever came into the cache.
             content.direct = true;
         }
-        let writes = flags.acc_mode() != OpenAccMode::O_RDONLY;
         content.handles += 1;
-        content.writers += u32::from(writes);
+        content.mappable += u32::from(flags.acc_mode() == OpenAccMode::O_RDWR);
         let direct = content.direct;
         drop(content);
         let mut reply = FopenFlags::FOPEN_NOFLUSH;
@@ -132,7 +131,7 @@ impl Call<'_> {
         let handle = Handle {
             node: opened.node.clone(),
             grant: Mutex::new(grant),
-            kind: HandleKind::File { opened, direct, writes },
+            kind: HandleKind::File { opened, direct, mode: flags.acc_mode() },
         };
         Ok((self.mount.handles.insert(handle), reply))
     }
@@ -170,14 +169,15 @@ impl Call<'_> {
 
     pub fn read(&self, offset: Offset, len: usize, mut deliver: impl FnMut(&[IoSlice])) -> Result<()> {
         let opened = self.file()?.0;
-        if self.is_for_cache {
-            opened.file.has_cached_read.store(true, Ordering::SeqCst);
-        }
-        self.reading(opened, |fd, file| self.tree.read(fd, file, (offset, len), &mut deliver))
+        self.reading(opened, |fd, file| {
+            if self.is_for_cache {
+                opened.file.bypassed.lock().note_read(offset.0..offset.0.saturating_add(len as u64));
+            }
+            self.tree.read(fd, file, (offset, len), &mut deliver)
+        })
     }
 
-    /// With a shield, the kernel must drop its pages before the caller hears that the write is done.
-    pub fn write(&self, offset: Offset, data: &[u8], flags: OpenFlags, drop_set_id: bool) -> Result<Option<Shield>> {
+    pub fn write(&self, offset: Offset, data: &[u8], flags: OpenFlags, drop_set_id: bool) -> Result<()> {
         self.ensure_writable()?;
         let (opened, direct) = self.file()?;
         if drop_set_id {
@@ -186,21 +186,22 @@ impl Call<'_> {
         // The kernel appends at the size that it remembers, which would overwrite what someone else has added.
         let policy = &self.mount.policy;
         let seeks_end = flags.0 & libc::O_APPEND != 0 && policy.outside_changes && !policy.write_back;
-        let shield = self.changing(opened, |fd, file| {
+        self.changing(opened, |fd, file| {
             let start = if seeks_end { file.size().0 } else { offset.0 };
             let whole = start..start.saturating_add(data.len() as u64);
-            for part in opened.file.shielded.around(whole.clone(), self.is_for_cache) {
+            let mut store = |part: Range<u64>| {
                 let bytes = &data[(part.start - start) as usize..(part.end - start) as usize];
-                self.tree.change(fd, file, |file, io, buffer| file.write(io, buffer, Offset(part.start), bytes))?;
+                self.tree.change(fd, file, |file, io, buffer| file.write(io, buffer, Offset(part.start), bytes))
+            };
+            let mut bypassed = opened.file.bypassed.lock();
+            match (direct, self.is_for_cache) {
+                (false, _) => store(whole),
+                (true, false) => store(whole.clone()).map(|()| bypassed.note_write(whole)),
+                (true, true) => bypassed.seen(&whole).into_iter().try_for_each(store),
             }
-            let is_mapped = direct && !self.is_for_cache && opened.file.has_cached_read.load(Ordering::SeqCst);
-            Ok(is_mapped.then(|| Shield::over(&opened.file, whole)))
         })?;
         // After a write through its cache the kernel sends an fsync of its own.
-        if direct && flags.0 & libc::O_DSYNC != 0 {
-            self.sync(flags.0 & libc::O_SYNC != libc::O_SYNC)?;
-        }
-        Ok(shield)
+        if direct && flags.0 & libc::O_DSYNC != 0 { self.sync(flags.0 & libc::O_SYNC != libc::O_SYNC) } else { Ok(()) }
     }
 
     pub fn sync(&self, data_only: bool) -> Result<()> {
@@ -227,15 +228,18 @@ impl Call<'_> {
     }
 
     pub fn seek(&self, from: Offset, to: Seek) -> Result<Offset> {
-        self.reading(self.file()?.0, |fd, file| Ok(file.seek(self.tree.io(fd), from, to)?.ok_or(Errno::NXIO)?))
+        let opened = self.file()?.0;
+        let (found, as_if_all_data) = self.reading(opened, |fd, file| {
+            let found = file.seek(self.tree.io(fd), from, to)?.ok_or(Errno::NXIO)?;
+            Ok((found, if to == Seek::Data { from } else { file.size() }))
+        })?;
+        Ok(if found != as_if_all_data && self.may_be_mapped(opened) { as_if_all_data } else { found })
     }
 
-    /// Whether what `seek` has taken for a hole or the end may be data that the kernel has not written back yet.
-    pub fn may_overlook_data(&self, from: Offset, to: Seek, found: &Result<Offset>) -> bool {
-        let Ok((opened, _)) = self.file() else { return false };
-        let content = opened.file.content.read();
-        let end = content.loaded.as_ref().map(|(file, _)| file.size()).filter(|_| !self.mount.policy.write_back);
-        let skips_nothing = found.as_ref().is_ok_and(|&at| if to == Seek::Data { at == from } else { Some(at) == end });
-        content.writers > 0 && !skips_nothing
+    /// A mapping may have filled a hole, and the kernel neither writes that back before it asks nor tells of mappings.
+    fn may_be_mapped(&self, opened: &Opened) -> bool {
+        let is_own_mappable = self.handle.as_ref().is_some_and(|handle| handle.is_mappable());
+        let mappable = opened.file.content.read().mappable;
+        mappable > u32::from(is_own_mappable) || (is_own_mappable && self.thread.may_map_shared(opened.node.id.0))
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use foldhash::HashMap;
-use fuser::{FileHandle, INodeNo};
+use fuser::{FileHandle, INodeNo, OpenAccMode};
 use parking_lot::{Mutex, RwLock};
 
 use super::View;
@@ -19,22 +19,26 @@ pub struct Handle {
 }
 
 pub enum HandleKind {
-    File { opened: Opened, direct: bool, writes: bool },
+    File { opened: Opened, direct: bool, mode: OpenAccMode },
     Directory,
 }
 
 impl Handle {
     pub fn writes(&self) -> bool {
-        matches!(self.kind, HandleKind::File { writes: true, .. })
+        matches!(self.kind, HandleKind::File { mode: OpenAccMode::O_WRONLY | OpenAccMode::O_RDWR, .. })
+    }
+
+    pub fn is_mappable(&self) -> bool {
+        matches!(self.kind, HandleKind::File { mode: OpenAccMode::O_RDWR, .. })
     }
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        if let HandleKind::File { opened, writes, .. } = &self.kind {
+        if let HandleKind::File { opened, .. } = &self.kind {
             let mut content = opened.file.content.write();
             content.handles -= 1;
-            content.writers -= u32::from(*writes);
+            content.mappable -= u32::from(self.is_mappable());
         } else if let Some(directory) = &self.node.directory {
             let mut listing = directory.listing.lock();
             listing.handles -= 1;

@@ -4,11 +4,11 @@
 
 mod adapter;
 mod attributes;
+mod bypassed;
 mod call;
 mod descriptors;
 mod entries;
 mod files;
-mod flusher;
 mod handles;
 mod kernel;
 mod links;
@@ -19,7 +19,6 @@ mod node_table;
 mod opened;
 mod recovery;
 mod replies;
-mod shield;
 mod snapshot;
 mod view;
 
@@ -79,7 +78,6 @@ pub struct Mount {
     pub pacer: Arc<Pacer>,
     pub kernel: OnceLock<Kernel>,
     descriptors: Arc<descriptors::Descriptors>,
-    flusher: flusher::Flusher,
     gate: AtomicU8,
     runs_as_root: bool,
 }
@@ -87,7 +85,7 @@ pub struct Mount {
 impl Mount {
     pub fn new(vault: Vault, mount_point: PathBuf, policy: Policy, descriptor_budget: usize) -> Arc<Self> {
         let gate = if policy.sharing.is_some() { Gate::EveryEntry } else { Gate::Locked };
-        Arc::new_cyclic(|mount| Self {
+        Arc::new(Self {
             policy,
             vault,
             mount_point,
@@ -100,7 +98,6 @@ impl Mount {
             pacer: Arc::default(),
             kernel: OnceLock::new(),
             descriptors: Arc::new(descriptors::Descriptors::new(descriptor_budget)),
-            flusher: flusher::Flusher::new(mount.clone()),
             gate: AtomicU8::new(gate as u8),
             runs_as_root: rustix::process::geteuid().is_root(),
         })

@@ -2,13 +2,13 @@
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use page_cache::{Offset, PagedFile};
-use parking_lot::{RwLock, RwLockWriteGuard};
+use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
 use vault::{Fault, Result};
 
+use super::bypassed::Bypassed;
 use super::call::Call;
 use super::descriptors::Access;
 use super::node::Node;
@@ -20,9 +20,7 @@ const FRESH_FOR: Duration = Duration::from_millis(250);
 pub struct OpenFile {
     /// Held for writing from reading a page to storing it again, and from a file's first backing call to its last.
     pub content: RwLock<Content>,
-    /// The kernel has read a page into its cache. With handles that bypass the cache, that means a mapping.
-    pub has_cached_read: AtomicBool,
-    pub shielded: super::shield::Shielded,
+    pub bypassed: Mutex<Bypassed>,
 }
 
 #[derive(Default)]
@@ -31,8 +29,8 @@ pub struct Content {
     /// It has been read whole and mended, so what damage is left is real.
     pub surveyed: bool,
     pub handles: u32,
-    /// How many of them may write.
-    pub writers: u32,
+    /// How many of them allow a mapping that writes.
+    pub mappable: u32,
     /// The handles bypass the kernel's page cache. All do or none does, so no write ever races a cached read.
     pub direct: bool,
     /// One log line per open file is enough.

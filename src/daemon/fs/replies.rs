@@ -5,21 +5,13 @@ use std::time::Duration;
 use fuser::*;
 use page_cache::Offset;
 
+use super::Mount;
 use super::call::{Answer, Call, Target, errno};
 use super::entries::Registered;
 use super::files::Open;
-use super::shield::Shield;
-use super::{Mount, Pages};
 
 pub trait Deliver<T> {
     fn deliver(self, call: &Call, value: T);
-}
-
-pub fn conclude<T>(call: &Call, reply: impl Answer + Deliver<T>, result: vault::Result<T>) {
-    match result {
-        Ok(value) => reply.deliver(call, value),
-        Err(fault) => reply.fail(errno(fault)),
-    }
 }
 
 macro_rules! answers {
@@ -129,14 +121,9 @@ impl Deliver<Vec<u8>> for ReplyData {
     }
 }
 
-impl Deliver<(u32, Option<Shield>)> for ReplyWrite {
-    fn deliver(self, call: &Call, (len, shield): (u32, Option<Shield>)) {
-        let Some(shield) = shield else { return self.written(len) };
-        let pages = Pages { node: call.node.id, offset: shield.range.start, len: len.into() };
-        call.mount.flusher.after_flushing(pages, move |_| {
-            drop(shield);
-            self.written(len);
-        });
+impl Deliver<u32> for ReplyWrite {
+    fn deliver(self, _: &Call, len: u32) {
+        self.written(len);
     }
 }
 

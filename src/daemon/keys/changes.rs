@@ -154,14 +154,14 @@ impl Mount {
 
     /// A `write` that has begun fills the kernel's cache without asking, and only its pages show that it goes on.
     fn await_buffered_writes(self: &Arc<Self>, view: &Arc<View>) {
-        let deadline = Instant::now() + MAX_WRITE_WAIT;
-        loop {
-            let (files, before) = (self.handles.written(view), view.write_backs.load(Ordering::Relaxed));
-            if files.is_empty() || Instant::now() > deadline {
-                return;
-            }
+        let (mut files, deadline) = (self.handles.written(view), Instant::now() + MAX_WRITE_WAIT);
+        while !files.is_empty() && Instant::now() < deadline {
+            let (before, pages) =
+                (view.write_backs.load(Ordering::Relaxed), files.iter().copied().map(Pages::all).collect());
             std::thread::sleep(WRITE_PAUSE);
-            self.drain(view, files.into_iter().map(Pages::all).collect());
+            // Draining serves a call that waits for the key, so its file would never come to rest.
+            files.retain(|&file| !self.waiting.holds_pages_of(file));
+            self.drain(view, pages);
             if view.write_backs.load(Ordering::Relaxed) == before {
                 return;
             }

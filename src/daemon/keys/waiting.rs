@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use fuser::{Errno, RequestId};
+use fuser::{Errno, INodeNo, RequestId};
 use parking_lot::Mutex;
 
 use super::Grant;
@@ -21,7 +21,7 @@ pub struct Parked {
     pub request: RequestId,
     pub thread: Pid,
     pub grant: Arc<Grant>,
-    /// The pages that the kernel keeps locked until the call is answered.
+    /// The pages that the kernel keeps locked, or will not write back, until the call is answered.
     pub holds: Option<Pages>,
     pub resume: Box<dyn FnOnce(Resume) + Send>,
 }
@@ -42,6 +42,10 @@ impl Waiting {
 
     pub fn take(&self, mut wanted: impl FnMut(&Parked) -> bool) -> Vec<Parked> {
         self.0.lock().extract_if(.., |call| wanted(call)).collect()
+    }
+
+    pub fn holds_pages_of(&self, node: INodeNo) -> bool {
+        self.0.lock().iter().any(|call| call.holds.is_some_and(|pages| pages.node == node))
     }
 
     pub fn count(&self) -> usize {
