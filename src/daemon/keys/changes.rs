@@ -182,7 +182,8 @@ impl Mount {
             while done.recv_timeout(STALL) == Err(RecvTimeoutError::Timeout) {
                 for call in self.waiting.take(|call| call.holds.is_some() && Arc::ptr_eq(&call.grant.view, view)) {
                     if round < MAX_DRAIN_ROUNDS {
-                        pages.extend(call.holds);
+                        // A truncation holds the whole file, but brings no page into the cache.
+                        pages.extend(call.holds.filter(|pages| pages.len > 0));
                         (call.resume)(Resume::Force);
                     } else {
                         (call.resume)(Resume::Fail(Errno::from_i32(libc::ENOKEY)));
