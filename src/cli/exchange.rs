@@ -11,7 +11,7 @@ use transfer::Source;
 use super::moving::{explain, open_tree, watch};
 use super::recipient::Recipient;
 use super::secret::Secret;
-use super::target::{Target, ensure_outside_stores, store_around};
+use super::target::{Target, ensure_outside_stores, is_store};
 use super::terminal::{quoted, shown, tell};
 use crate::mounts::real_path;
 
@@ -34,7 +34,7 @@ impl Import {
         // Below the top, a vault's ciphertext is files like any others.
         let (source, goes_to_top) = (real_path(&self.source)?, path.file_name().is_none());
         ensure!(
-            !goes_to_top || source == target.path || store_around(&source) != Some(&source),
+            !goes_to_top || source == target.path || !is_store(&source),
             "{} is a vault that is not mounted there. Mount it with `cryptfs-mount {}`, and import from its mount point",
             shown(&source),
             quoted(&source)

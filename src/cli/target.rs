@@ -45,9 +45,14 @@ fn serves(mount: &MountInfo, vault: &Path) -> bool {
     store.and_then(DirectoryId::of).map_or(has_its_path, |store| Some(store) == DirectoryId::at(vault))
 }
 
-/// The vault whose store is the real path `path`, or holds it. A mount shows no `cryptfs.data`, so it does not count.
+/// A mount shows no `cryptfs.data`, so it does not count.
+pub fn is_store(dir: &Path) -> bool {
+    dir.join(&*vault::DATA_DIR.to_string_lossy()).is_dir()
+}
+
+/// The vault whose store is the real path `path`, or holds it.
 pub fn store_around(path: &Path) -> Option<&Path> {
-    path.ancestors().find(|dir| dir.join(&*vault::DATA_DIR.to_string_lossy()).is_dir())
+    path.ancestors().find(|dir| is_store(dir))
 }
 
 pub struct Target {
@@ -155,7 +160,7 @@ impl Target {
 
     /// For a directory that is to become a vault.
     pub fn ensure_not_in_a_store(&self) -> Result<()> {
-        if store_around(&self.path) == Some(&self.path) { Ok(()) } else { ensure_outside_stores(&self.path) }
+        if is_store(&self.path) { Ok(()) } else { ensure_outside_stores(&self.path) }
     }
 
     /// The slots. Any user of a shared mount can get them, to unlock.

@@ -132,9 +132,7 @@ fn mount_vault(mount: &Arc<Mount>, settings: &Settings) -> Result<Session> {
     // fusermount3 mounts only on a directory that the user can write. Some stores have no modes.
     let before = mount.vault.mode()?;
     let _ = mount.vault.set_mode(before | Mode::RWXU);
-    let session = start();
-    let _ = mount.vault.set_mode(if session.is_ok() { Mode::RUSR | Mode::XUSR } else { before });
-    session
+    start().inspect(|_| mount.vault.guard()).inspect_err(|_| _ = mount.vault.set_mode(before))
 }
 
 /// Shows `store` as it is, to all of this user's programs: read-only for backups, or writable as the benchmarks' baseline.

@@ -233,8 +233,8 @@ impl<'a> InPlace<'a> {
         if self.conversion == Conversion::Encrypt {
             vault.restore_readme()?;
             restamp()?;
-            // Programs still save to their old paths. The tree's root has the directory's own mode. Some stores have none.
-            let _ = vault.set_mode(Mode::RUSR | Mode::XUSR);
+            // Programs still save to their old paths. The tree's root has the directory's own mode.
+            vault.guard();
             return Ok(vault.remove_journal(self.conversion)?);
         }
         if !vault.dismantle(self.conversion)? {

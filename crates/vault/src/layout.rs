@@ -229,6 +229,11 @@ impl Vault {
     pub fn set_mode(&self, mode: Mode) -> Result<()> {
         Ok(access::chmod(self.as_fd(), mode)?)
     }
+
+    /// Makes the directory read-only, so that nothing is saved there in the clear. Some stores have no modes.
+    pub fn guard(&self) {
+        let _ = self.set_mode(Mode::RUSR | Mode::XUSR);
+    }
 }
 
 impl AsFd for Vault {

@@ -32,7 +32,7 @@ impl Bypassed {
     }
 
     /// The parts of `range` in which the kernel's cache is current.
-    pub fn seen(&self, range: &Range<u64>) -> Vec<Range<u64>> {
-        self.unseen.gaps(range).collect()
+    pub fn seen<'a>(&'a self, range: &'a Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        self.unseen.gaps(range)
     }
 }

@@ -31,6 +31,7 @@ pub type Open = (FileHandle, FopenFlags);
 
 impl Call<'_> {
     pub fn open(&self, node: &Arc<Node>, flags: OpenFlags, drop_set_id: bool) -> Result<Open> {
+        // Only from `create`, for a file that was there after all. Otherwise the kernel sends the size on its own.
         let truncates = flags.0 & libc::O_TRUNC != 0;
         let writes = truncates || flags.0 & libc::O_ACCMODE != libc::O_RDONLY;
         let mut wanted = match flags.acc_mode() {
@@ -197,7 +198,7 @@ impl Call<'_> {
             match (direct, self.is_for_cache) {
                 (false, _) => store(whole),
                 (true, false) => store(whole.clone()).map(|()| bypassed.note_write(whole)),
-                (true, true) => bypassed.seen(&whole).into_iter().try_for_each(store),
+                (true, true) => bypassed.seen(&whole).try_for_each(store),
             }
         })?;
         // After a write through its cache the kernel sends an fsync of its own.

@@ -1,6 +1,7 @@
 //! The file system: fuser's requests, mapped onto the trees of the unlocked keys.
 //!
-//! Locks are taken in this order: a view's tree, a directory's listing, its entries, an open file's content, a node's state.
+//! Locks are taken in this order: a view's tree, a directory's listing, its entries, an open file's content, a
+//! node's state.
 
 mod adapter;
 mod attributes;

@@ -31,7 +31,7 @@ pub struct Content {
     pub handles: u32,
     /// How many of them allow a mapping that writes.
     pub mappable: u32,
-    /// The handles bypass the kernel's page cache. All do or none does, so no write ever races a cached read.
+    /// The handles bypass the kernel's page cache. All do or none does, so only a mapping's read can race a write.
     pub direct: bool,
     /// One log line per open file is enough.
     pub reported_damage: bool,
